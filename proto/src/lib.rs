@@ -1,0 +1,7 @@
+//! The `rocprofsys.v1` gRPC API: its messages, client and server. Messages also serialise, with
+//! serde, to the JSON that `rocprofsysctl --json` prints.
+
+tonic::include_proto!("rocprofsys.v1");
+
+/// The encoded `FileDescriptorSet`, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

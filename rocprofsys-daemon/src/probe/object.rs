@@ -1,0 +1,155 @@
+//! Loading the BPF object, and its programs as they are needed.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, anyhow};
+use aya::maps::Map;
+use aya::programs::BtfTracePoint;
+use aya::{Btf, Ebpf, EbpfLoader};
+use parking_lot::Mutex;
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::layout;
+
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
+/// The maps that the dispatcher and every session have in common.
+const SHARED_MAPS: [&str; 4] = ["MEMBERS", "ON_SWITCH", "ON_WAKING", "PENDING"];
+/// The maps whose sizes a session chooses.
+pub const SIZED_MAPS: [&str; 7] =
+    ["EVENTS", "NOTICES", "STACKS", "THREADS", "SITES", "IN_FLIGHT", "LOCK_TOTALS"];
+pub const SMALLEST: [u32; 7] = [4096, 4096, 4096, 1, 1, 1, 1];
+
+/// Lets aya read and write a record from `rocprofsys_common`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Plain<T>(pub T);
+
+// SAFETY: `FromBytes` and `IntoBytes` promise that any bytes are valid and that none is padding.
+unsafe impl<T: FromBytes + IntoBytes + Copy + 'static> aya::Pod for Plain<T> {}
+
+/// What depends only on the running kernel. Parsing its BTF is most of a first session's start-up.
+pub struct Kernel {
+    pub btf: Btf,
+    loader: Mutex<EbpfLoader<'static>>,
+}
+
+impl Kernel {
+    pub fn get() -> Result<&'static Self> {
+        static KERNEL: OnceLock<Result<Kernel, String>> = OnceLock::new();
+        let read = || {
+            Self::read().map_err(|error| {
+                format!("cannot use {}: {error:#}. Linux 5.15 or later, built with CONFIG_DEBUG_INFO_BTF, is needed", layout::BTF_PATH)
+            })
+        };
+        KERNEL.get_or_init(read).as_ref().map_err(|error| anyhow!("{error}"))
+    }
+
+    fn read() -> Result<Self> {
+        let layout = std::thread::spawn(layout::read);
+        let mut loader = EbpfLoader::new();
+        // The object has no relocations, so the loader's own copy of the BTF is not needed.
+        loader.btf(None);
+        let btf = Btf::from_sys_fs()?;
+        let layout = layout.join().map_err(|_| anyhow!("it does not parse"))??;
+        loader.override_global("LAYOUT", &*Box::leak(Box::new(Plain(layout))), true);
+        Ok(Self { btf, loader: Mutex::new(loader) })
+    }
+
+    /// Creates a set of maps. Those shared are pinned in `pins` by the first load, and reused.
+    pub fn load(&self, pins: &OwnedFd, sizes: [u32; 7]) -> Result<Ebpf> {
+        let mut loader = self.loader.lock();
+        for name in SHARED_MAPS {
+            loader.map_pin_path(
+                name,
+                std::path::PathBuf::from(format!("/proc/self/fd/{}/{name}", pins.as_raw_fd())),
+            );
+        }
+        for (name, size) in SIZED_MAPS.into_iter().zip(sizes) {
+            loader.map_max_entries(name, size);
+        }
+        loader.load(OBJECT).context("cannot create the BPF maps")
+    }
+}
+
+/// Mounts a kernel file system where only this descriptor reaches it, so the host's mounts stay
+/// as they are.
+pub fn mount_privately(kind: &str) -> Result<OwnedFd> {
+    let mount = || {
+        let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+        rustix::mount::fsconfig_create(&context)?;
+        rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+    };
+    mount()
+        .with_context(|| format!("cannot mount {kind}, which takes root and a kernel that has it"))
+}
+
+pub fn take_map<T: TryFrom<Map, Error = aya::maps::MapError>>(
+    ebpf: &mut Ebpf,
+    name: &str,
+) -> Result<T> {
+    Ok(ebpf.take_map(name).with_context(|| format!("the object has no map {name}"))?.try_into()?)
+}
+
+pub fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T>
+where
+    &'a mut T: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
+{
+    Ok(ebpf
+        .program_mut(name)
+        .with_context(|| format!("the object has no program {name}"))?
+        .try_into()?)
+}
+
+/// A tracepoint program, verified on first use.
+pub fn tracepoint<'a>(
+    ebpf: &'a mut Ebpf,
+    name: &str,
+    tracepoint: &str,
+) -> Result<&'a mut BtfTracePoint> {
+    let program: &mut BtfTracePoint = program(ebpf, name)?;
+    if program.fd().is_err() {
+        let loaded = program.load(tracepoint, &Kernel::get()?.btf);
+        loaded.with_context(|| format!("the kernel refused the {tracepoint} probe"))?;
+    }
+    Ok(program)
+}
+
+#[cfg(test)]
+mod tests {
+    use aya_obj::generated::bpf_insn;
+    use aya_obj::{Object, ProgramSection};
+
+    use super::*;
+
+    /// From Linux 6.13 a frame of over 48 bytes gets a per-CPU stack, which two preempted uprobe
+    /// programs would share, unless the program holds a tail call.
+    fn could_get_a_private_stack(code: &[bpf_insn]) -> bool {
+        const CALL: u8 = 0x85;
+        const TAIL_CALL: i32 = 12;
+        const FRAME_POINTER: u8 = 10;
+        let has_tail_call =
+            code.iter().any(|i| i.code == CALL && i.src_reg() == 0 && i.imm == TAIL_CALL);
+        let may_have_a_frame =
+            |i: &bpf_insn| i.code == CALL || [i.src_reg(), i.dst_reg()].contains(&FRAME_POINTER);
+        !has_tail_call && code.iter().any(may_have_a_frame)
+    }
+
+    #[test]
+    fn no_uprobe_program_can_get_a_private_stack() {
+        let object = Object::parse(OBJECT).unwrap();
+        let code =
+            |name: &str| &object.functions[&object.programs[name].function_key()].instructions;
+        let is_uprobe = |section: &_| {
+            matches!(section, ProgramSection::UProbe { .. } | ProgramSection::URetProbe { .. })
+        };
+        let uprobes: Vec<_> =
+            object.programs.iter().filter(|(_, program)| is_uprobe(&program.section)).collect();
+        assert!(uprobes.iter().any(|(name, _)| *name == "on_site"));
+        for (name, _) in uprobes {
+            assert!(!could_get_a_private_stack(code(name)), "{name} needs a tail call");
+        }
+        assert!(could_get_a_private_stack(code("list_tasks")), "the check passes anything");
+    }
+}

@@ -1,0 +1,191 @@
+//! The gRPC methods: each finds out who asks, and hands the work to a blocking thread.
+
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rocprofsys_proto::tracer_server::{Tracer, TracerServer};
+use rocprofsys_proto::{self as proto, Chunk, Empty, Report, SessionId};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::server::UdsConnectInfo;
+use tonic::{Request, Response, Status};
+
+use super::daemon::{Daemon, Peer};
+use super::watch;
+use crate::catalog::Catalog;
+use crate::refusal::Refusal;
+
+const MAX_REQUEST_BYTES: usize = 64 << 10;
+const CHUNK_BYTES: u64 = 1 << 20;
+
+type Reply<T> = Result<Response<T>, Status>;
+pub type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+pub struct Service(Arc<Daemon>);
+
+impl Service {
+    pub fn new(daemon: Arc<Daemon>) -> TracerServer<Self> {
+        TracerServer::new(Self(daemon)).max_decoding_message_size(MAX_REQUEST_BYTES)
+    }
+
+    fn peer<T>(&self, request: &Request<T>) -> Result<Peer, Status> {
+        let credentials =
+            request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
+        let credentials = credentials
+            .ok_or_else(|| Status::unauthenticated("the connection has no credentials"))?;
+        let client =
+            rocprofsys_common::access::Client { uid: credentials.uid(), gid: credentials.gid() };
+        Ok(Peer { client, pid: credentials.pid().map(|pid| pid as u32) })
+    }
+
+    async fn handle<In, Out>(
+        &self,
+        request: Request<In>,
+        work: impl FnOnce(&Daemon, Peer, In) -> Result<Out> + Send + 'static,
+    ) -> Reply<Out>
+    where
+        In: Send + 'static,
+        Out: Send + 'static,
+    {
+        let (daemon, peer) = (self.0.clone(), self.peer(&request)?);
+        let turn = daemon.turns(peer.client).acquire_owned().await;
+        let done = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            work(&daemon, peer, request.into_inner())
+        });
+        done.await
+            .map_err(|_| Status::internal("the request crashed; the daemon's log says why"))?
+            .map(Response::new)
+            .map_err(status)
+    }
+}
+
+fn status(error: anyhow::Error) -> Status {
+    let text = format!("{error:#}");
+    match error.downcast_ref() {
+        Some(Refusal::Invalid(_)) => Status::invalid_argument(text),
+        Some(Refusal::NotFound(_)) => Status::not_found(text),
+        Some(Refusal::Denied(_)) => Status::permission_denied(text),
+        Some(Refusal::OverLimit(_)) => Status::resource_exhausted(text),
+        Some(Refusal::WrongState(_)) => Status::failed_precondition(text),
+        None => {
+            tracing::error!("{text}");
+            // A verifier's log is long, and gRPC carries the message in a header.
+            Status::internal(text.chars().take(2000).collect::<String>())
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Tracer for Service {
+    type WatchStream = Stream<proto::WatchBatch>;
+    type FetchStream = Stream<Chunk>;
+
+    async fn start(&self, request: Request<proto::StartRequest>) -> Reply<proto::StartReply> {
+        self.handle(request, |daemon, peer, request| {
+            Ok(proto::StartReply { session: daemon.start(peer, request)? })
+        })
+        .await
+    }
+
+    async fn stop(&self, request: Request<SessionId>) -> Reply<Report> {
+        self.handle(request, |daemon, peer, id| daemon.stop(peer.client, id.session)).await
+    }
+
+    async fn get_report(&self, request: Request<SessionId>) -> Reply<Report> {
+        self.handle(request, |daemon, peer, id| daemon.report(peer.client, id.session)).await
+    }
+
+    async fn set(&self, request: Request<proto::SetRequest>) -> Reply<proto::Session> {
+        self.handle(request, |daemon, Peer { client, .. }, request| {
+            let session = daemon.session(client, request.session)?;
+            daemon.admit(client)?;
+            session.set(&request.domains)?;
+            daemon.describe_running(client, request.session)
+        })
+        .await
+    }
+
+    async fn sync(&self, request: Request<SessionId>) -> Reply<Empty> {
+        self.handle(request, |daemon, peer, id| {
+            daemon.session(peer.client, id.session)?.sync().map(|()| Empty {})
+        })
+        .await
+    }
+
+    async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
+        self.handle(request, |daemon, peer, request| {
+            watch::stream(&daemon.session(peer.client, request.session)?.context, &request.domains)
+        })
+        .await
+    }
+
+    async fn fetch(&self, request: Request<SessionId>) -> Reply<Self::FetchStream> {
+        self.handle(request, |daemon, peer, id| {
+            let file = daemon.file(peer.client, id.session)?;
+            let (total_bytes, (sender, receiver)) =
+                (file.metadata()?.len(), tokio::sync::mpsc::channel(2));
+            tokio::spawn(async move {
+                for offset in (0..total_bytes).step_by(CHUNK_BYTES as usize) {
+                    let mut data = vec![0; CHUNK_BYTES.min(total_bytes - offset) as usize];
+                    let read =
+                        tokio::task::block_in_place(|| file.read_exact_at(&mut data, offset));
+                    if sender
+                        .send(read.map(|()| Chunk { data, total_bytes }).map_err(Status::from))
+                        .await
+                        .is_err()
+                    {
+                        return;
+                    }
+                }
+            });
+            Ok(receiver.into())
+        })
+        .await
+    }
+
+    async fn list(&self, request: Request<Empty>) -> Reply<proto::SessionList> {
+        self.handle(request, |daemon, peer, _| {
+            Ok(proto::SessionList { sessions: daemon.list(peer.client) })
+        })
+        .await
+    }
+
+    async fn delete(&self, request: Request<SessionId>) -> Reply<Empty> {
+        self.handle(request, |daemon, peer, id| {
+            daemon.delete(peer.client, id.session).map(|()| Empty {})
+        })
+        .await
+    }
+
+    async fn inspect(&self, request: Request<proto::Target>) -> Reply<proto::Inspection> {
+        self.handle(request, |daemon, peer, target| daemon.inspect(peer, target)).await
+    }
+
+    async fn get_agents(&self, request: Request<Empty>) -> Reply<proto::Agents> {
+        self.handle(request, |daemon, peer, _| {
+            let is_theirs = |pid| {
+                crate::target::process_of_thread(pid)
+                    .is_some_and(|(_, uid)| peer.client.may_read(uid))
+            };
+            crate::agent::of_host(&daemon.config().host.sysfs, is_theirs)
+        })
+        .await
+    }
+
+    async fn get_status(&self, request: Request<Empty>) -> Reply<proto::Status> {
+        self.handle(request, |daemon, peer, _| Ok(daemon.status(peer.client))).await
+    }
+
+    async fn get_domains(&self, request: Request<Empty>) -> Reply<proto::Domains> {
+        self.handle(request, |daemon, _, _| Ok(Catalog::new(&daemon.config().domains)?.describe()))
+            .await
+    }
+
+    async fn doctor(&self, request: Request<Empty>) -> Reply<proto::Checkup> {
+        self.handle(request, |daemon, peer, _| {
+            Ok(crate::probe::doctor::examine(&daemon.admit(peer.client)?.config.host.sysfs))
+        })
+        .await
+    }
+}

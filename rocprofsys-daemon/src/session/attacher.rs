@@ -1,0 +1,178 @@
+//! Keeping the kernel's uprobes equal to what the planner needs, in every process.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context as _, Result};
+use itertools::Itertools;
+use rocprofsys_common::site::{self, MAX_GROUPS, SITES_PER_GROUP, Site, URETPROBE_COOKIE};
+
+use super::planner::{Key, Need, Planner};
+use crate::probe::uprobes::{Anchor, Group, pin_events};
+use crate::probe::{Probes, janitor, now};
+use crate::target::Space;
+
+struct Attached {
+    group: Arc<Group>,
+    /// Its part of the table of sites. Uretprobes have none.
+    index: Option<u32>,
+    sites: HashMap<Key, Site>,
+    /// Ids and names.
+    files: BTreeMap<u64, String>,
+}
+
+#[derive(Default)]
+pub struct Attacher {
+    /// By a number that is never reused.
+    groups: BTreeMap<u64, Attached>,
+    next_number: u64,
+    /// Who last had each part of the table. A group's probes still read it until it has closed.
+    tenants: HashMap<u32, Weak<Group>>,
+}
+
+/// One process's hold on the groups.
+#[derive(Default)]
+pub struct Anchors {
+    pin: Option<OwnedFd>,
+    /// Each with the time since which new tasks of the anchoring thread inherit it.
+    held: HashMap<u64, (Result<Anchor, ()>, u64)>,
+    inherited: HashSet<u64>,
+}
+
+impl Anchors {
+    /// What a child that the anchoring thread forked at `time` has had from its start.
+    pub fn for_child(&self, time: u64) -> Self {
+        let earlier =
+            self.held.iter().filter(|(_, (anchor, since))| anchor.is_ok() && *since < time);
+        Self { inherited: earlier.map(|(&number, _)| number).collect(), ..Self::default() }
+    }
+
+    pub fn held_since(&self) -> Option<u64> {
+        self.held.values().map(|(_, since)| *since).min()
+    }
+
+    pub fn has_inherited(&self) -> bool {
+        !self.inherited.is_empty()
+    }
+}
+
+impl Attacher {
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty()
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.groups.len() > MAX_GROUPS as usize * 3 / 4
+    }
+
+    /// Defines groups for the new needs, and switches off those that hold a site no longer needed.
+    pub fn reconcile(&mut self, probes: &Probes, needs: &BTreeMap<Key, Need>) -> Result<()> {
+        let outdated = self.groups.extract_if(.., |_, attached| {
+            !attached.sites.keys().all(|key| needs.contains_key(key))
+        });
+        let mut outdated = outdated.map(|(_, attached)| attached).collect_vec();
+        for attached in &mut outdated {
+            attached.write_sites(probes, |_, site| Site { roles: 0, ..site })?;
+        }
+        janitor::drop_later(outdated);
+        for attached in self.groups.values_mut() {
+            attached.write_sites(probes, |key, _| needs[key].site)?;
+        }
+        // Sites at the same offset in their pages go to different groups.
+        let is_new =
+            |key: &&Key| !self.groups.values().any(|attached| attached.sites.contains_key(key));
+        let mut taken: HashMap<(bool, u64), usize> = HashMap::new();
+        let batches = needs.keys().filter(is_new).into_group_map_by(|&&(_, offset, uretprobe)| {
+            let earlier =
+                taken.entry((uretprobe, offset % u64::from(SITES_PER_GROUP))).or_default();
+            (uretprobe, std::mem::replace(earlier, *earlier + 1))
+        });
+        for ((uretprobe, _), keys) in batches {
+            let index = if uretprobe { None } else { Some(self.free_index()?) };
+            let sites = keys.iter().map(|key| (&needs[key].binary.file, key.1));
+            let group = Group::new(sites, uretprobe, index.map_or(URETPROBE_COOKIE, u64::from))?;
+            self.tenants.extend(index.map(|index| (index, Arc::downgrade(&group))));
+            let files = keys.iter().map(|key| (key.0, needs[key].binary.name.clone())).collect();
+            let mut attached = Attached {
+                group,
+                index,
+                files,
+                sites: keys.iter().map(|&&key| (key, Site::default())).collect(),
+            };
+            attached.write_sites(probes, |key, _| needs[key].site)?;
+            self.groups.insert(self.next_number, attached);
+            self.next_number += 1;
+        }
+        Ok(())
+    }
+
+    fn free_index(&self) -> Result<u32> {
+        let mut indices = (0..MAX_GROUPS).map(|step| (self.next_number as u32 + step) % MAX_GROUPS);
+        let free = indices
+            .find(|index| self.tenants.get(index).is_none_or(|group| group.strong_count() == 0));
+        free.with_context(|| format!("the session already has {MAX_GROUPS} groups of probes"))
+    }
+
+    /// Puts the groups that concern the space into the process. Gives the files whose probes it
+    /// did not have until now, and the first failure, which is not tried again.
+    pub fn anchor(
+        &self,
+        probes: &Probes,
+        planner: &Planner,
+        anchors: &mut Anchors,
+        tid: u32,
+        space: &Space,
+    ) -> (Vec<String>, Result<()>) {
+        let mapped: HashSet<_> =
+            space.modules.iter().map(|module| planner.file_id(&module.binary)).collect();
+        let (mut late, mut outcome) = (Vec::new(), Ok(()));
+        for (number, attached) in self
+            .groups
+            .iter()
+            .filter(|(number, _)| !anchors.held.contains_key(number))
+            .collect_vec()
+        {
+            let files = attached
+                .files
+                .iter()
+                .filter(|(id, _)| mapped.contains(id))
+                .map(|(_, name)| name.clone())
+                .collect_vec();
+            if files.is_empty() {
+                continue;
+            }
+            let mut anchor = || {
+                if anchors.pin.is_none() {
+                    anchors.pin = Some(pin_events(tid)?);
+                }
+                probes.anchor(&attached.group, tid)
+            };
+            let anchor = anchor().map_err(|error| outcome = Err(error));
+            anchors.held.insert(*number, (anchor, now()));
+            if !anchors.inherited.contains(number) {
+                late.extend(files);
+            }
+        }
+        let released =
+            anchors.held.extract_if(|number, _| !self.groups.contains_key(number)).collect_vec();
+        if !released.is_empty() {
+            janitor::drop_later(released);
+        }
+        (late.into_iter().sorted().dedup().collect(), outcome)
+    }
+}
+
+impl Attached {
+    fn write_sites(&mut self, probes: &Probes, wanted: impl Fn(&Key, Site) -> Site) -> Result<()> {
+        let Some(index) = self.index else { return Ok(()) };
+        for (key, site) in &mut self.sites {
+            let wanted = wanted(key, *site);
+            if wanted != *site {
+                probes.set_site(site::index(index, key.1), wanted)?;
+                *site = wanted;
+            }
+        }
+        Ok(())
+    }
+}

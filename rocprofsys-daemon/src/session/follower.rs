@@ -1,0 +1,408 @@
+//! The worker that follows processes through fork, exec, dlopen and exit, and keeps them probed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use itertools::Itertools;
+use rocprofsys_common::access::denial;
+use rocprofsys_common::filter::domain;
+use rocprofsys_common::task::{Notice, Task, notice};
+use zerocopy::FromBytes;
+
+use super::attacher::{Anchors, Attacher};
+use super::budget::Budget;
+use super::followed::Followed;
+use super::planner::Planner;
+use super::threads::Threads;
+use super::{Context, TICK, enrol};
+use crate::catalog::Selection;
+use crate::probe::{Ring, janitor, now};
+use crate::target::{Selector, Space};
+
+/// Closing a process's anchors takes its children's inherited probes too, so it waits this long.
+const GRACE: u64 = 1_000_000_000;
+
+pub struct Follower {
+    notices: Ring,
+    selector: Selector,
+    selection: Selection,
+    processes: BTreeMap<u32, Followed>,
+    threads: Threads,
+    planner: Planner,
+    attacher: Attacher,
+    budget: Budget,
+    /// The process that is not running, so that nothing is missed while its probes go in.
+    held: Option<u32>,
+    starting: bool,
+    last_tick: u64,
+    next_census: u64,
+}
+
+impl Follower {
+    pub fn new(
+        context: &Context,
+        notices: Ring,
+        selector: Selector,
+        selection: Selection,
+        progress: Vec<String>,
+        budget: Budget,
+    ) -> Self {
+        Self {
+            notices,
+            selector,
+            selection,
+            processes: BTreeMap::new(),
+            threads: Threads::new(
+                crate::agent::cpu_nodes(&context.config.host.sysfs),
+                context.origin.started,
+            ),
+            planner: Planner::new(progress),
+            attacher: Attacher::default(),
+            budget,
+            held: None,
+            starting: true,
+            last_tick: context.origin.started,
+            next_census: 0,
+        }
+    }
+
+    /// Brings the probes in line with a selection, or with the first one.
+    pub fn select(&mut self, context: &Context, selection: Option<Selection>) -> Result<()> {
+        let Context { probes, origin, .. } = context;
+        self.selection = selection.unwrap_or_else(|| self.selection.clone());
+        let filter = self.selection.filter;
+        let waits = filter.has_domain(domain::WAIT);
+        if self.threads.watching_scheduler && !waits {
+            self.list_threads(context)?;
+            context.note(
+                "The wait domain was turned off, so waits then in progress are not counted.".into(),
+            );
+        }
+        probes.steer(|control| (control.filter, control.wait_events) = (filter, waits.into()))?;
+        self.budget.select(context, self.selection.is_default, &mut self.planner.shed)?;
+        if waits != self.threads.watching_scheduler {
+            self.threads.watching_scheduler =
+                context.optional("No waits were measured", probes.watch_scheduler(waits)) && waits;
+            probes.steer(|control| control.epoch = now())?;
+        }
+        if filter.has_domain(domain::MIGRATE) {
+            context.optional("Page migrations were not counted", probes.watch_migrations());
+        }
+        let period = filter.has_domain(domain::SAMPLE).then_some(origin.sample_period_ns);
+        context.optional("No CPU samples were taken", probes.sample(period));
+        context.record_selection(&self.selection);
+
+        let tasks = probes.tasks()?;
+        self.adopt(context, &tasks);
+        self.replan(context);
+        tasks.iter().for_each(|task| self.observe(context, task, false));
+        self.starting = false;
+        Ok(())
+    }
+
+    pub fn has_ended(&self) -> bool {
+        !self.selector.is_open() && self.processes.values().all(|process| process.exited.is_some())
+    }
+
+    /// Does what is due, and says how long until more is.
+    pub fn step(&mut self, context: &Context) -> Result<Duration> {
+        self.read_notices(context);
+        for pid in self
+            .live()
+            .filter(|pid| self.processes[pid].scan_at.is_some_and(|at| at <= now()))
+            .collect_vec()
+        {
+            self.scan(context, pid, true);
+        }
+        if now() >= self.last_tick + TICK {
+            self.tick(context)?;
+        }
+        let scans = self
+            .processes
+            .values()
+            .filter_map(|process| process.scan_at.filter(|_| process.exited.is_none()));
+        Ok(Duration::from_nanos(scans.fold(self.last_tick + TICK, u64::min).saturating_sub(now())))
+    }
+
+    /// Probes what a launched program has mapped so far, while its launcher holds it still.
+    pub fn sync(&mut self, context: &Context) {
+        self.read_notices(context);
+        if let rocprofsys_proto::target::Kind::Pid(pid) = self.selector.kind {
+            self.held = Some(pid).filter(|_| context.origin.launched);
+            self.scan(context, pid, true);
+            self.held = None;
+        }
+    }
+
+    /// Brings the facts up to now, and gives the live threads.
+    pub fn refresh(&mut self, context: &Context) -> Result<Vec<Task>> {
+        self.survey(context, true);
+        let tasks = self.list_threads(context)?;
+        self.budget.account(context, &self.threads, &self.planner.stepped);
+        Ok(tasks)
+    }
+
+    pub fn detach(&mut self) {
+        janitor::drop_later((
+            std::mem::take(&mut self.processes),
+            std::mem::take(&mut self.attacher),
+        ));
+    }
+
+    fn live(&self) -> impl Iterator<Item = u32> {
+        self.processes.iter().filter(|(_, process)| process.exited.is_none()).map(|(&pid, _)| pid)
+    }
+
+    fn tick(&mut self, context: &Context) -> Result<()> {
+        let (previous, start) = (std::mem::replace(&mut self.last_tick, now()), now());
+        if self.selector.is_open() && start >= self.next_census {
+            context.optional(
+                "Some processes were not traced",
+                enrol::newcomers(&context.probes, &self.selector),
+            );
+            // A census reads all of /proc, so on a busy host it is taken less often.
+            self.next_census = start + (now() - start) * 500;
+        }
+        self.list_threads(context)?;
+        self.threads.end_unseen_since(context, previous.saturating_sub(GRACE));
+        for pid in self.live().collect_vec() {
+            self.scan(context, pid, false);
+        }
+        self.survey(context, false);
+        let gone = self
+            .processes
+            .extract_if(.., |_, process| process.exited.is_some_and(|exit| exit + GRACE < start));
+        janitor::drop_later(gone.collect_vec());
+        self.budget.account(context, &self.threads, &self.planner.stepped);
+        if self.budget.enforce(context, &mut self.planner.shed)? || self.attacher.is_crowded() {
+            self.replan(context);
+        }
+        Ok(())
+    }
+
+    fn survey(&mut self, context: &Context, forced: bool) {
+        let residency =
+            self.threads.has_several_nodes() && self.selection.filter.has_domain(domain::NUMA);
+        for process in self.processes.values_mut() {
+            process.survey(
+                context,
+                residency
+                    && (process.fact.gpus.len() + usize::from(!self.selector.is_whole_host()) > 0),
+                forced,
+            );
+        }
+    }
+
+    fn list_threads(&mut self, context: &Context) -> Result<Vec<Task>> {
+        let (time, dismissed) =
+            (now(), self.live().filter(|&pid| !context.probes.slot.has_member(pid)).collect_vec());
+        let tasks = context.probes.tasks()?;
+        // A notice always comes before the change that a listing shows, unless it was lost.
+        self.read_notices(context);
+        dismissed
+            .into_iter()
+            .filter(|&pid| !context.probes.slot.has_member(pid))
+            .for_each(|pid| self.end(context, pid, time));
+        self.adopt(context, &tasks);
+        tasks.iter().for_each(|task| self.observe(context, task, false));
+        context.facts.lock().until = time;
+        Ok(tasks)
+    }
+
+    fn adopt(&mut self, context: &Context, tasks: &[Task]) {
+        for task in tasks.iter().filter(|task| task.denial == denial::NONE) {
+            let began = task.started.max(context.origin.started);
+            self.processes
+                .entry(task.pid)
+                .or_insert_with(|| Followed::new(context, task, began, Anchors::default()));
+        }
+    }
+
+    fn observe(&mut self, context: &Context, task: &Task, exited: bool) {
+        if task.denial == denial::NONE {
+            return self.threads.observe(context, task, exited);
+        }
+        context.probes.slot.remove_member(task.pid);
+        if let Some(process) =
+            self.processes.get_mut(&task.pid).filter(|process| process.exited.is_none())
+        {
+            context.gap(
+                task.pid,
+                task.time,
+                None,
+                format!("you may no longer trace it: {}", denial::text(task.denial)),
+            );
+            process.has_new_code = false;
+            self.end(context, task.pid, task.time);
+        }
+    }
+
+    fn read_notices(&mut self, context: &Context) {
+        let mut notices = Vec::new();
+        self.notices.drain(1 << 16, |bytes| notices.extend(Notice::read_from_bytes(bytes)));
+        for Notice { kind, task } in notices {
+            self.observe(
+                context,
+                &task,
+                matches!(kind, notice::THREAD_EXIT | notice::PROCESS_EXIT),
+            );
+            if task.denial == denial::NONE {
+                self.react(context, kind, &task);
+            }
+        }
+    }
+
+    fn react(&mut self, context: &Context, kind: u64, task: &Task) {
+        let forked = kind == notice::SPAWN && task.pid == task.tid;
+        if forked || kind == notice::THREAD_EXIT {
+            self.doubt_inheritance(
+                context,
+                if forked { task.parent_pid } else { task.pid },
+                task.time,
+            );
+        }
+        if forked {
+            let parent = self
+                .processes
+                .get(&task.parent_pid)
+                .filter(|parent| parent.tid == Some(task.clock.creator));
+            let anchors =
+                parent.map(|parent| parent.anchors.for_child(task.time)).unwrap_or_default();
+            if let Some(namesake) =
+                self.processes.insert(task.pid, Followed::new(context, task, task.time, anchors))
+            {
+                janitor::drop_later(namesake);
+            }
+        }
+        let Some(process) = self.processes.get_mut(&task.pid) else { return };
+        match kind {
+            notice::EXEC => process.exec(context, task),
+            notice::LOADING => process.expect_new_code(task.time),
+            notice::LOADED => process.scan_at = Some(0),
+            notice::THREAD_EXIT if process.tid == Some(task.tid) => {
+                process.lose_thread(context, task.time)
+            }
+            notice::PROCESS_EXIT => self.end(context, task.pid, task.time),
+            _ => {}
+        }
+    }
+
+    /// Until a child has anchors of its own, a task that it makes can take its inherited probes
+    /// away (see `pin_events`).
+    fn doubt_inheritance(&self, context: &Context, pid: u32, time: u64) {
+        if let Some(process) =
+            self.processes.get(&pid).filter(|process| process.anchors.has_inherited())
+            && process.anchors.held_since().is_none_or(|since| time < since)
+        {
+            let end = process.anchors.held_since().unwrap_or_else(now);
+            context.gap(
+                pid,
+                time,
+                Some(end),
+                "it made new tasks before its inherited probes were secured".into(),
+            );
+        }
+    }
+
+    fn end(&mut self, context: &Context, pid: u32, time: u64) {
+        let Some(process) = self.processes.get_mut(&pid).filter(|process| process.exited.is_none())
+        else {
+            return;
+        };
+        process.exited = Some(time);
+        context.members.note_exit(pid, time);
+        let never_probed = process.tid.is_some()
+            && process.anchors.held_since().is_none()
+            && !process.anchors.has_inherited();
+        if !self.attacher.is_empty()
+            && !self.selector.is_whole_host()
+            && (process.has_new_code || never_probed)
+        {
+            context.gap(
+                pid,
+                process.probed_until,
+                Some(time),
+                "it exited before all its libraries were probed".into(),
+            );
+        }
+    }
+
+    /// Plans every process afresh, after the selection or a limit has changed.
+    fn replan(&mut self, context: &Context) {
+        self.planner.restart(self.selection.filter);
+        let start = now();
+        let mut spaces = Vec::new();
+        for pid in self.live().collect_vec() {
+            spaces.extend(self.plan(context, pid, false).map(|(space, _)| (pid, space)));
+        }
+        context.optional(
+            "Some functions have no probes",
+            self.attacher.reconcile(&context.probes, &self.planner.needs),
+        );
+        for (pid, space) in spaces {
+            self.processes.entry(pid).and_modify(|process| process.probed_until = start);
+            self.anchor(context, pid, &space, start);
+        }
+    }
+
+    fn scan(&mut self, context: &Context, pid: u32, reread: bool) {
+        let (start, allowed_uretprobes) = (now(), self.planner.uretprobes_allowed);
+        if reread {
+            self.processes.entry(pid).and_modify(Followed::schedule_retry);
+        }
+        let Some((space, changed)) = self.plan(context, pid, reread) else { return };
+        if allowed_uretprobes != self.planner.uretprobes_allowed
+            && self.planner.needs.keys().any(|key| key.2)
+        {
+            return self.replan(context);
+        }
+        if changed {
+            context.optional(
+                "Some functions have no probes",
+                self.attacher.reconcile(&context.probes, &self.planner.needs),
+            );
+        }
+        self.anchor(context, pid, &space, start);
+    }
+
+    /// The process's space if it is to have uprobes, and whether the needs may have changed.
+    fn plan(
+        &mut self,
+        context: &Context,
+        pid: u32,
+        reread: bool,
+    ) -> Option<(std::sync::Arc<Space>, bool)> {
+        let process = self.processes.get_mut(&pid)?.open(context)?;
+        let space = context.members.refresh(pid, &context.library, reread).ok()?;
+        let uses_gpu = || space.has(|file| file.exports.iter().any(|name| name == "hsa_init"));
+        if !self.selection.needs_uprobes()
+            || self.selector.is_whole_host() && self.selection.is_default && !uses_gpu()
+        {
+            return None;
+        }
+        self.planner.uretprobes_allowed &= !process.has_seccomp_filter();
+        let changed = self.planner.plan(context, &process, &space);
+        Some((space, changed))
+    }
+
+    fn anchor(&mut self, context: &Context, pid: u32, space: &Space, scanned: u64) {
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        let Some(tid) = process.tid else { return };
+        let (late, outcome) =
+            self.attacher.anchor(&context.probes, &self.planner, &mut process.anchors, tid, space);
+        let has_exited = |error: &anyhow::Error| {
+            error.downcast_ref::<std::io::Error>().and_then(|e| e.raw_os_error())
+                == Some(libc::ESRCH)
+        };
+        let (start, files) = (process.probed_until, late.join(", "));
+        match outcome {
+            Err(error) if !has_exited(&error) => {
+                context.gap(pid, start, None, format!("{files} could not be probed: {error:#}"))
+            }
+            _ if late.is_empty() || self.starting || self.held == Some(pid) => {}
+            _ => context.gap(pid, start, Some(now()), format!("the probes in {files} came late")),
+        }
+        (process.probed_until, process.has_new_code) = (scanned, false);
+    }
+}
