@@ -1,9 +1,14 @@
 //! What both binaries do around their work.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use itertools::Itertools;
+
+/// Tells the user something on standard error, if anyone is still reading it.
+pub fn say(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", text.lines().map(crate::text::printable).join("\n"));
+}
 
 /// Runs `work` on the main thread, which `ptrace` needs, and turns its outcome into an exit code.
 pub fn main(work: impl AsyncFnOnce() -> anyhow::Result<u8>) -> ExitCode {
@@ -29,10 +34,7 @@ pub fn main(work: impl AsyncFnOnce() -> anyhow::Result<u8>) -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!(
-                "error: {}",
-                format!("{error:#}").lines().map(crate::text::printable).join("\n")
-            );
+            say(&format!("error: {error:#}"));
             ExitCode::FAILURE
         }
     }

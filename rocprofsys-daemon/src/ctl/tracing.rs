@@ -16,6 +16,7 @@ use super::launch::{Launched, Stop};
 use super::output::{Output, OutputFile};
 use super::progress;
 use crate::export::terminal;
+use crate::program::say;
 
 /// Listens from now, so that a signal cannot kill us between here and the wait.
 pub fn interruption() -> Result<impl Future<Output = ()>> {
@@ -113,7 +114,7 @@ async fn conclude(
             file.finish()?;
         }
         None if connection.is_embedded() => {
-            eprintln!("No daemon is running, so the recording is not kept; --output FILE saves it.")
+            say("No daemon is running, so the recording is not kept; --output FILE saves it.")
         }
         None => {}
     }
@@ -137,10 +138,7 @@ pub async fn watch(client: &mut Client, request: WatchRequest, output: Output) -
         };
         let Ok(Some(batch)) = batch else { break batch.map(drop).map_err(explain) };
         if batch.dropped > 0 || batch.lost > lost {
-            eprintln!(
-                "Skipped {} events here, as this stream fell behind; the session itself has lost {}.",
-                batch.dropped, batch.lost
-            );
+            say(&format!("Skipped {} events here, as this stream fell behind; the session itself has lost {}.", batch.dropped, batch.lost));
         }
         (dropped, lost) = (dropped + batch.dropped, batch.lost);
         for event in &batch.events {
