@@ -103,16 +103,23 @@ pub fn sentences(index: &Index, report: &Report, shortfall: Shortfall) -> Vec<St
             duration(longest)
         ));
     }
-    let limited = report
-        .coverage
-        .iter()
-        .filter(|coverage| ["none", "entry_only"].contains(&coverage.status.as_str()));
+    let was_called =
+        |coverage: &&Coverage| report.calls.iter().any(|call| call.function == coverage.function);
+    let is_limited = |coverage: &&Coverage| {
+        coverage.status == "none"
+            || ["partial", "entry_only"].contains(&coverage.status.as_str()) && was_called(coverage)
+    };
+    let limited = report.coverage.iter().filter(is_limited);
     for ((status, note), functions) in limited
         .into_group_map_by(|coverage| (&coverage.status, &coverage.note))
         .into_iter()
         .sorted_by_key(|(key, _)| *key)
     {
-        let lack = if status == "none" { "No counts" } else { "No results or durations" };
+        let lack = match status.as_str() {
+            "none" => "No counts",
+            "partial" => "Results and durations may be incomplete",
+            _ => "No results or durations",
+        };
         said.push(format!(
             "{lack} for {}: {note}.",
             some_of(functions.iter().map(|coverage| &coverage.function), 4)
@@ -123,8 +130,6 @@ pub fn sentences(index: &Index, report: &Report, shortfall: Shortfall) -> Vec<St
             && !coverage.note.is_empty()
             && !coverage.domain.starts_with("hsa")
     });
-    let was_called =
-        |coverage: &&Coverage| report.calls.iter().any(|call| call.function == coverage.function);
     said.extend(shared.filter(was_called).map(|coverage| {
         format!("The count of {} is not its own: {}.", coverage.function, coverage.note)
     }));

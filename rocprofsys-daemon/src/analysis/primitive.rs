@@ -174,6 +174,7 @@ pub fn own_frame(stack: &[impl AsRef<str>]) -> usize {
     let first = near.iter().position(|function| is_waiting(function.as_ref())).unwrap_or(0);
     let is_library = |function: &str| {
         is_waiting(function)
+            || function == "syscall"
             || function.starts_with("libc.so")
             || WRAPPERS.iter().any(|w| function.starts_with(w))
     };

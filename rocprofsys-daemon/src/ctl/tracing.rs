@@ -138,7 +138,10 @@ pub async fn watch(client: &mut Client, request: WatchRequest, output: Output) -
         };
         let Ok(Some(batch)) = batch else { break batch.map(drop).map_err(explain) };
         if batch.dropped > 0 || batch.lost > lost {
-            say(&format!("Skipped {} events here, as this stream fell behind; the session itself has lost {}.", batch.dropped, batch.lost));
+            say(&format!(
+                "Skipped {} events here, as this stream fell behind; the session itself has lost {}.",
+                batch.dropped, batch.lost
+            ));
         }
         (dropped, lost) = (dropped + batch.dropped, batch.lost);
         for event in &batch.events {

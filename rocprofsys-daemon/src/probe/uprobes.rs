@@ -137,12 +137,15 @@ impl Group {
     }
 
     pub(super) fn anchor(self: &Arc<Self>, tid: u32, program: BorrowedFd) -> Result<Anchor> {
-let open = |inherit| open_event(perf_type_id::PERF_TYPE_TRACEPOINT, self.event_id, tid, inherit)
-            .with_context(|| format!("the kernel refused the uprobes of {}", self.definition.0));
+        let open = |inherit| {
+            open_event(perf_type_id::PERF_TYPE_TRACEPOINT, self.event_id, tid, inherit)
+                .with_context(|| format!("the kernel refused the uprobes of {}", self.definition.0))
+        };
         // A program belongs to the tracefs event, so one link serves every process. The link's own
         // event is not inherited: the first copy to exit would detach the program for all.
         if self.link.get().is_none() {
-            let link = link(program, &open(false)?, self.cookie).context("cannot attach the uprobe program")?;
+            let link = link(program, &open(false)?, self.cookie)
+                .context("cannot attach the uprobe program")?;
             self.link.get_or_init(|| link);
         }
         Ok(Anchor { _event: open(true)?, _group: self.clone() })

@@ -12,7 +12,7 @@ use crate::target::{Process, workload};
 use crate::text::from_c_string;
 
 const MILLISECOND: u64 = 1_000_000;
-/// After an `exec`, the loader maps libraries at a pace that nothing reports.
+/// The loader maps libraries, and a runtime fills its tables, at a pace that nothing reports.
 const LAST_RETRY: u64 = 256 * MILLISECOND;
 /// Reading a process's pages may take at most one part in this many of the time.
 const RESIDENCY_DUTY: u64 = 200;
@@ -67,7 +67,8 @@ impl Followed {
         if self.tid != Some(task.tid) {
             self.lose_thread(context, task.time);
         }
-        (self.tid, self.scan_at, self.retry_after) = (Some(task.tid), Some(0), Some(MILLISECOND));
+        self.tid = Some(task.tid);
+        self.scan_until_settled();
         self.update(context, |fact| fact.command = from_c_string(&task.name));
     }
 
@@ -77,6 +78,11 @@ impl Followed {
         janitor::drop_later(std::mem::take(&mut self.anchors));
         // Most often the whole process is exiting, and will have by then.
         (self.tid, self.scan_at, self.probed_until) = (None, Some(time + 5 * MILLISECOND), time);
+    }
+
+    /// Scans now, and again at growing intervals.
+    pub fn scan_until_settled(&mut self) {
+        (self.scan_at, self.retry_after) = (Some(0), Some(MILLISECOND));
     }
 
     pub fn schedule_retry(&mut self) {

@@ -35,6 +35,8 @@ pub struct Follower {
     /// The process that is not running, so that nothing is missed while its probes go in.
     held: Option<u32>,
     starting: bool,
+    /// Whether the last process to leave did so by becoming another user's.
+    lost_access: bool,
     last_tick: u64,
     next_census: u64,
 }
@@ -62,6 +64,7 @@ impl Follower {
             budget,
             held: None,
             starting: true,
+            lost_access: false,
             last_tick: context.origin.started,
             next_census: 0,
         }
@@ -101,8 +104,14 @@ impl Follower {
         Ok(())
     }
 
-    pub fn has_ended(&self) -> bool {
-        !self.selector.is_open() && self.processes.values().all(|process| process.exited.is_some())
+    /// Why there is nothing left to follow, if so.
+    pub fn ending(&self) -> Option<&'static str> {
+        let reason = if self.lost_access {
+            "you may no longer trace the target"
+        } else {
+            "the target exited"
+        };
+        (!self.selector.is_open() && self.live().next().is_none()).then_some(reason)
     }
 
     /// Does what is due, and says how long until more is.
@@ -113,7 +122,9 @@ impl Follower {
             .filter(|pid| self.processes[pid].scan_at.is_some_and(|at| at <= now()))
             .collect_vec()
         {
-            self.scan(context, pid, true);
+            // A retry is only in case something has changed, which the size of the code shows.
+            self.scan(context, pid, self.processes[&pid].scan_at == Some(0));
+            self.processes.entry(pid).and_modify(Followed::schedule_retry);
         }
         if now() >= self.last_tick + TICK {
             self.tick(context)?;
@@ -235,6 +246,7 @@ impl Follower {
             );
             process.has_new_code = false;
             self.end(context, task.pid, task.time);
+            self.lost_access = true;
         }
     }
 
@@ -279,7 +291,7 @@ impl Follower {
         match kind {
             notice::EXEC => process.exec(context, task),
             notice::LOADING => process.expect_new_code(task.time),
-            notice::LOADED => process.scan_at = Some(0),
+            notice::LOADED => process.scan_until_settled(),
             notice::THREAD_EXIT if process.tid == Some(task.tid) => {
                 process.lose_thread(context, task.time)
             }
@@ -310,7 +322,7 @@ impl Follower {
         else {
             return;
         };
-        process.exited = Some(time);
+        (process.exited, self.lost_access) = (Some(time), false);
         context.members.note_exit(pid, time);
         let never_probed = process.tid.is_some()
             && process.anchors.held_since().is_none()
@@ -348,9 +360,6 @@ impl Follower {
 
     fn scan(&mut self, context: &Context, pid: u32, reread: bool) {
         let (start, allowed_uretprobes) = (now(), self.planner.uretprobes_allowed);
-        if reread {
-            self.processes.entry(pid).and_modify(Followed::schedule_retry);
-        }
         let Some((space, changed)) = self.plan(context, pid, reread) else { return };
         if allowed_uretprobes != self.planner.uretprobes_allowed
             && self.planner.needs.keys().any(|key| key.2)

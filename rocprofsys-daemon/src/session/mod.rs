@@ -216,12 +216,11 @@ impl Session {
                     step(&mut state, &session.context)
                 }));
                 drop(state);
+                let ending = is_follower.then(|| session.follower.state.lock().ending()).flatten();
                 let left = Duration::from_nanos(session.deadline.saturating_sub(now()));
                 match outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("a worker panicked"))) {
                     Err(error) => return session.stop(&format!("it failed: {error:#}")),
-                    Ok(_) if is_follower && session.follower.state.lock().has_ended() => {
-                        return session.stop("the target exited");
-                    }
+                    Ok(_) if let Some(reason) = ending => return session.stop(reason),
                     Ok(_) if is_follower && left.is_zero() => {
                         return session.stop("its duration passed");
                     }

@@ -13,6 +13,7 @@ use super::Context;
 use crate::catalog::{LOADER_FUNCTIONS, is_pthread, values};
 use crate::probe::uprobes::is_same_file;
 use crate::target::elf::{Exits, Plan};
+use crate::target::names::InFile;
 use crate::target::{Binary, Module, Process, Space};
 
 /// It tail-calls `syscall`, whose returns are far too busy to probe.
@@ -40,19 +41,39 @@ pub struct Planner {
     planned: HashMap<u64, bool>,
     /// For each file, the first one seen that is the same file to the kernel.
     same_as: HashMap<u64, Arc<Binary>>,
+    /// By file and export, where each table slot led when it was first found filled.
+    forwarded: HashMap<(u64, u64), Returns>,
 }
 
 /// What is known about one function's returns.
+#[derive(Clone)]
 enum Returns {
     NotWanted,
-    At(Arc<Binary>, Vec<u64>),
+    At {
+        file: Arc<Binary>,
+        addresses: Vec<u64>,
+        all: bool,
+    },
     ByUretprobe,
+    /// Its table slot is still empty.
+    NotYet,
     Unknown(String),
+}
+
+impl Returns {
+    fn in_file(file: &Arc<Binary>, exits: Exits) -> Self {
+        match exits {
+            Exits::Returns(addresses) => Self::At { file: file.clone(), addresses, all: true },
+            Exits::Partial(addresses) => Self::At { file: file.clone(), addresses, all: false },
+            Exits::Unknown(reason) => Self::Unknown(reason),
+            Exits::Forwarded { .. } => Self::Unknown("it is forwarded twice".into()),
+        }
+    }
 }
 
 impl Planner {
     pub fn new(progress: Vec<String>) -> Self {
-        let (needs, stepped, shed, planned, same_as) = Default::default();
+        let (needs, stepped, shed, planned, same_as, forwarded) = Default::default();
         Self {
             needs,
             stepped,
@@ -62,6 +83,7 @@ impl Planner {
             progress,
             planned,
             same_as,
+            forwarded,
         }
     }
 
@@ -117,7 +139,7 @@ impl Planner {
         {
             let Some(plan) = plan else { continue };
             let (status, note) = if let Some(first) = claimed.get(&plan.address) {
-                ("none", format!("it has the address of {first}, and is counted as that"))
+                ("alias", format!("it has the address of {first}, and is counted as that"))
             } else if !module.probeable {
                 (
                     "none",
@@ -128,10 +150,9 @@ impl Planner {
             } else {
                 claimed.insert(plan.address, &function.name);
                 let returns = self.returns(context, function, &plan, binary, |table, slot| {
-                    let target = space.follow(process, module, table, slot);
-                    unfinished |= target.is_none();
-                    target
+                    space.follow(process, module, table, slot)
                 });
+                unfinished |= matches!(returns, Returns::NotYet);
                 self.add_function(*index, function, &plan, binary, returns)
             };
             let (domain, library) = (function.domain.clone(), binary.name.clone());
@@ -171,34 +192,33 @@ impl Planner {
             .collect())
     }
 
+    /// `follow` reads a table slot in the target.
     fn returns(
-        &self,
+        &mut self,
         context: &Context,
         function: &Function,
         plan: &Plan,
         binary: &Arc<Binary>,
-        follow: impl FnOnce(u64, u64) -> crate::target::names::InFile,
+        follow: impl FnOnce(u64, u64) -> InFile,
     ) -> Returns {
-        let known = |binary: Arc<Binary>, exits| match exits {
-            Exits::Returns(addresses) => Returns::At(binary, addresses),
-            Exits::Unknown(reason) => Returns::Unknown(reason),
-            Exits::Forwarded { .. } => Returns::Unknown("it is forwarded twice".into()),
-        };
         match plan.exits {
             _ if function.result.is_empty() => Returns::NotWanted,
-            Exits::Forwarded { table, slot } => match follow(table, slot) {
-                Some((target, address)) => {
+            Exits::Forwarded { table, slot } => {
+                let key = (binary.id, plan.address);
+                let named = plan.implementation.map(|address| (binary.clone(), address));
+                if !self.forwarded.contains_key(&key)
+                    && let Some((target, address)) = follow(table, slot).or(named)
+                {
                     target.table_names.lock().entry(address).or_insert_with(|| function.name.clone());
-                    let exits = context.library.exits(&target, address);
-                    known(target, exits)
+                    self.forwarded.insert(key, Returns::in_file(&target, context.library.exits(&target, address)));
                 }
-                None => Returns::Unknown("its table slot is empty so far".into()),
-            },
+                self.forwarded.get(&key).cloned().unwrap_or(Returns::NotYet)
+            }
             Exits::Unknown(_) if function.name == NEEDS_URETPROBE => match self.uretprobes_allowed {
                 true => Returns::ByUretprobe,
                 false => Returns::Unknown("its result needs a uretprobe, which is unsafe under the target's seccomp filter".into()),
             },
-            _ => known(binary.clone(), plan.exits.clone()),
+            _ => Returns::in_file(binary, plan.exits.clone()),
         }
     }
 
@@ -236,11 +256,23 @@ impl Planner {
                 site.roles = role::PLAIN_ENTRY
             }
             Returns::NotWanted => {}
-            Returns::At(holder, addresses) => {
+            Returns::At { file, addresses, all } => {
                 addresses
                     .into_iter()
-                    .for_each(|address| self.need(&holder, address, false, with_roles(role::EXIT)));
+                    .for_each(|address| self.need(&file, address, false, with_roles(role::EXIT)));
                 site.roles |= role::RETURNS;
+                if !all {
+                    status = "partial";
+                    notes.insert(0, "on some paths it ends in a jump to other code".into());
+                }
+            }
+            Returns::NotYet => {
+                status = "entry_only";
+                notes.insert(0, "its table slot is empty so far".into());
+                // This call fills the table. With luck its own exits are probed before it returns.
+                if function.name == "hsa_init" {
+                    site.roles |= role::LOADED | role::RETURNS;
+                }
             }
             Returns::ByUretprobe => {
                 self.need(binary, plan.address, true, Site::default());

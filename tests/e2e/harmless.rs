@@ -1,0 +1,53 @@
+//! The target's behaviour never changes.
+
+use rocprofsys_tests::{Daemon, Json, Workload};
+use rustix::process::Signal;
+use serde_json::json;
+
+const SELECTIONS: [&str; 4] =
+    ["", "--domain mutex,cond,thread,numa,hsa_core", "--causal", "--domain wait"];
+
+/// Field cases 1, 6, 7 and 8. `ROCPROFSYS_CYCLES` asks for a longer run.
+#[test]
+fn targets_that_fork_throw_cancel_switch_fibers_and_use_seccomp_survive_many_sessions() {
+    let cycles = std::env::var("ROCPROFSYS_CYCLES").map_or(100, |cycles| cycles.parse().unwrap());
+    let mut daemon = Daemon::with_config("[limits]\nattaches_per_minute = 100000");
+    let mut jobs = ["fragile plain", "fragile seccomp"].map(Workload::start);
+    for cycle in 0..cycles {
+        let job = &mut jobs[cycle % 2];
+        let selection = SELECTIONS[cycle / 2 % SELECTIONS.len()];
+        let id = daemon.attach(job, selection).id;
+        assert_eq!(job.step(), json!({"faults": 0, "interruptions": 0}), "in cycle {cycle}");
+        if cycle == cycles / 2 {
+            daemon.end(Signal::KILL);
+            daemon.restart();
+        }
+        let report = daemon.json(&format!("stop {id}"));
+        assert!(
+            cycle == cycles / 2
+                || selection == "--domain wait"
+                || report.count("pthread_create") + report.count("hsa_iterate_agents") > 0,
+            "cycle {cycle} saw nothing"
+        );
+        daemon.json(&format!("delete {id}"));
+    }
+    for job in &mut jobs {
+        assert_eq!(job.step(), json!({"faults": 0, "interruptions": 0}));
+        assert!(job.finish().success());
+    }
+}
+
+/// Field case 8.
+#[test]
+fn what_is_given_up_for_a_seccomp_filter_is_named() {
+    let (_, report) =
+        Daemon::start().trace(&mut Workload::start("fragile seccomp"), "--domain numa");
+    assert!(
+        report.count("migrate_pages") > 0
+            && report["calls"].with("function", "migrate_pages")["returned"] == 0
+    );
+    assert!(
+        report["not_measured"].mentions("No results or durations for migrate_pages")
+            && report["not_measured"].mentions("seccomp")
+    );
+}
