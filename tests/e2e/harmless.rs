@@ -27,7 +27,7 @@ fn targets_that_fork_throw_cancel_switch_fibers_and_use_seccomp_survive_many_ses
             cycle == cycles / 2
                 || selection == "--domain wait"
                 || report.count("pthread_create") + report.count("hsa_iterate_agents") > 0,
-            "cycle {cycle} saw nothing"
+            "cycle {cycle} saw nothing: {report}"
         );
         daemon.json(&format!("delete {id}"));
     }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 
@@ -94,6 +95,21 @@ impl Workload {
             (blocked() && (std::thread::sleep(std::time::Duration::from_millis(50)), blocked()).1)
                 .then_some(())
         });
+    }
+
+    /// How many bytes at the start of a function of its C library differ from the file's.
+    pub fn breakpoints_in(&self, function: &str) -> usize {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
+        let mapping = maps.lines().find(|line| line.ends_with("/libc.so.6")).unwrap();
+        let (path, hex) = (&mapping[mapping.find('/').unwrap()..], |text| u64::from_str_radix(text, 16).unwrap());
+        let symbols = String::from_utf8(Command::new("nm").args(["-D", path]).output().unwrap().stdout).unwrap();
+        let offset = hex(&symbols.lines().find(|line| line.contains(&format!(" {function}@"))).unwrap()[..16]);
+        let read = |path: &str, at| {
+            let mut bytes = [0; 32];
+            File::open(path).unwrap().read_exact_at(&mut bytes, at).map(|()| bytes).unwrap()
+        };
+        let in_memory = read(&format!("/proc/{}/mem", self.pid()), hex(mapping.split('-').next().unwrap()) + offset);
+        in_memory.iter().zip(read(path, offset)).filter(|&(&now, original)| now != original).count()
     }
 
     /// Closes its input, on which it exits.

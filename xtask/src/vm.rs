@@ -117,7 +117,7 @@ fn boot(kernel: &Path, script: &str) -> Result<()> {
         .run()?;
     sh.change_dir(kernel);
     eprintln!("Testing on {name}; its console is in {}", kernel.join("console").display());
-    let machine = "-machine q35,accel=kvm:tcg -cpu max -smp 2,sockets=2 -m 4G -nic none -display none -serial file:console -no-reboot \
+    let machine = "-machine q35 -accel tcg -cpu max -smp 2,sockets=2 -m 4G -nic none -display none -serial file:console -no-reboot \
         -object memory-backend-ram,id=m0,size=2G -numa node,memdev=m0,cpus=0 -object memory-backend-ram,id=m1,size=2G -numa node,memdev=m1,cpus=1 \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap -kernel vmlinuz -initrd initrd";
     let append = "console=ttyS0 quiet panic=-1 oops=panic preempt=full mitigations=off numa_balancing=disable";

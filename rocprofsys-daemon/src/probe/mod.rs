@@ -6,6 +6,7 @@ pub mod janitor;
 mod layout;
 mod object;
 mod ring;
+mod tracefs;
 pub mod uprobes;
 
 use std::io::Read;

@@ -4,117 +4,46 @@
 //! `uprobe_multi` link, a group works before Linux 6.6 and is inherited across `fork`.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use aya_obj::generated::{
-    bpf_attach_type, bpf_attr, bpf_cmd, perf_event_attr, perf_sw_ids, perf_type_id,
-};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, perf_event_attr, perf_sw_ids, perf_type_id};
 use itertools::Itertools;
-use rustix::fs::{Mode, OFlags};
+use parking_lot::Mutex;
 
-use super::object::mount_privately;
+use super::tracefs::Definition;
+pub use super::tracefs::{is_same_file, sweep};
 
-const GROUP_PREFIX: &str = "rocprofsys_";
+const MAX_SPARES: usize = 64;
 
-fn tracefs_file(path: &str, flags: OFlags) -> Result<File> {
-    static TRACEFS: OnceLock<Result<OwnedFd, String>> = OnceLock::new();
-    let mount =
-        TRACEFS.get_or_init(|| mount_privately("tracefs").map_err(|error| format!("{error:#}")));
-    let file = rustix::fs::openat(
-        mount.as_ref().map_err(|error| anyhow!("{error}"))?,
-        path,
-        flags | OFlags::CLOEXEC,
-        Mode::empty(),
-    );
-    Ok(file
-        .with_context(|| {
-            format!("cannot open {path} in tracefs; the kernel needs CONFIG_UPROBE_EVENTS")
-        })?
-        .into())
+/// The kernel holds a lock while it waits to close an event, and a traced process needs that lock
+/// to start or end a thread. So while any group is in use, the events of finished ones are kept,
+/// with no program and no breakpoints, for the next group with the same sites.
+static POOL: Mutex<Pool> = Mutex::new(Pool { in_use: 0, spare: Vec::new() });
+
+struct Pool {
+    in_use: usize,
+    spare: Vec<Registration>,
 }
 
-fn read_tracefs(path: &str) -> Result<String> {
-    let mut bytes = Vec::new();
-    tracefs_file(path, OFlags::RDONLY)?.read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into())
-}
+/// Whether they are uretprobes, and each site's device, inode, change time and offset.
+type Sites = (bool, Vec<[u64; 4]>);
 
-fn command(lines: &str) -> Result<()> {
-    Ok(tracefs_file("uprobe_events", OFlags::WRONLY | OFlags::APPEND)?
-        .write_all(lines.as_bytes())?)
-}
-
-/// Tells the daemon that made a definition from any other that has had its pid.
-fn owner_name(pid: u32) -> Option<String> {
-    let stat = procfs::process::Process::new(pid as i32).ok()?.stat().ok()?;
-    (stat.state != 'Z').then(|| format!("{GROUP_PREFIX}{pid}_{}", stat.starttime))
-}
-
-/// Removes the definitions that a killed daemon left. They are inert, but they hold files open.
-pub fn sweep() -> Result<()> {
-    let listing = read_tracefs("uprobe_events")?;
-    let events = listing.lines().filter_map(|line| line.split([':', ' ']).nth(1));
-    for event in events.unique() {
-        let Some((group, _)) = event.split_once('/') else { continue };
-        let pid =
-            group.strip_prefix(GROUP_PREFIX).and_then(|rest| rest.split('_').next()?.parse().ok());
-        if pid.is_some_and(|pid| owner_name(pid).as_deref() != Some(group)) {
-            // Another daemon may be sweeping too.
-            let _ = command(&format!("-:{event}\n"));
-        }
-    }
-    Ok(())
-}
-
-struct Definition(String);
-
-impl Definition {
-    fn new<'a>(kind: char, sites: impl IntoIterator<Item = (&'a File, u64)>) -> Result<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let owner = owner_name(std::process::id()).context("cannot read /proc/self/stat")?;
-        let definition = Self(format!("{owner}/g{}", NEXT.fetch_add(1, Ordering::Relaxed)));
-        let line = |(file, offset): (&File, u64)| {
-            format!("{kind}:{} /proc/self/fd/{}:{offset:#x}\n", definition.0, file.as_raw_fd())
-        };
-        command(&sites.into_iter().map(line).join(""))?;
-        Ok(definition)
-    }
-}
-
-impl Drop for Definition {
-    fn drop(&mut self) {
-        // A helper that is just starting holds copies of our descriptors for a moment.
-        for _ in 0..100 {
-            match command(&format!("-:{}\n", self.0)).map_err(anyhow::Error::downcast::<io::Error>)
-            {
-                Err(Ok(error)) if error.kind() == io::ErrorKind::ResourceBusy => {
-                    std::thread::sleep(Duration::from_millis(20))
-                }
-                _ => return,
-            }
-        }
-        tracing::warn!("uprobe event {} stays defined until the next start", self.0);
-    }
-}
-
-/// Whether two files are one to a uprobe, as when two overlay mounts share a lower layer. Their
-/// numbers do not tell, but the kernel refuses the same site twice in one event.
-pub fn is_same_file(a: &File, b: &File) -> bool {
-    let defined =
-        Definition::new('p', [(a, 0), (b, 0)]).map_err(anyhow::Error::downcast::<io::Error>);
-    matches!(defined, Err(Ok(error)) if error.kind() == io::ErrorKind::AlreadyExists)
+struct Registration {
+    sites: Sites,
+    event_id: u64,
+    /// Carries the program. It belongs to a thread that has exited, so it sets no breakpoint, and
+    /// nothing inherits it: the first copy to exit would detach the program for all.
+    holder: OwnedFd,
+    _definition: Definition,
 }
 
 pub struct Group {
-    /// The program's link, which keeps the first event open. It must close before the definition.
     link: OnceLock<OwnedFd>,
-    definition: Definition,
-    event_id: u64,
+    registration: Option<Registration>,
     cookie: u64,
 }
 
@@ -124,32 +53,57 @@ pub struct Anchor {
     _group: Arc<Group>,
 }
 
+impl Registration {
+    fn obtain(files: Vec<(&File, u64)>, returns: bool) -> Result<Self> {
+        let identify = |&(file, offset): &(&File, u64)| file.metadata().map(|m| [m.dev(), m.ino(), m.ctime_nsec() as u64, offset]);
+        let sites: Vec<_> = files.iter().map(identify).try_collect()?;
+        let sites = (returns, sites.into_iter().sorted().collect());
+        if let Some(spare) = POOL.lock().spare.extract_if(.., |spare| spare.sites == sites).next() {
+            return Ok(spare);
+        }
+        let definition = Definition::new(if returns { 'r' } else { 'p' }, files).context("cannot define the uprobes")?;
+        let event_id = definition.event_id()?;
+        let opener = std::thread::spawn(move || open_event(perf_type_id::PERF_TYPE_TRACEPOINT, event_id, Reach::Nobody));
+        let holder = opener.join().map_err(|_| anyhow!("a thread panicked"))?.context("the kernel refused the uprobes")?;
+        Ok(Self { sites, event_id, holder, _definition: definition })
+    }
+}
+
 impl Group {
-    pub fn new<'a>(
-        sites: impl IntoIterator<Item = (&'a File, u64)>,
-        returns: bool,
-        cookie: u64,
-    ) -> Result<Arc<Self>> {
-        let definition = Definition::new(if returns { 'r' } else { 'p' }, sites)
-            .context("cannot define the uprobes")?;
-        let event_id = read_tracefs(&format!("events/{}/id", definition.0))?.trim().parse()?;
-        Ok(Arc::new(Self { link: OnceLock::new(), definition, event_id, cookie }))
+    pub fn new<'a>(sites: impl IntoIterator<Item = (&'a File, u64)>, returns: bool, cookie: u64) -> Result<Arc<Self>> {
+        let registration = Some(Registration::obtain(sites.into_iter().collect(), returns)?);
+        POOL.lock().in_use += 1;
+        Ok(Arc::new(Self { link: OnceLock::new(), registration, cookie }))
     }
 
     pub(super) fn anchor(self: &Arc<Self>, tid: u32, program: BorrowedFd) -> Result<Anchor> {
-        let open = |inherit| {
-            open_event(perf_type_id::PERF_TYPE_TRACEPOINT, self.event_id, tid, inherit)
-                .with_context(|| format!("the kernel refused the uprobes of {}", self.definition.0))
-        };
-        // A program belongs to the tracefs event, so one link serves every process. The link's own
-        // event is not inherited: the first copy to exit would detach the program for all.
+        let Registration { holder, event_id, .. } = self.registration.as_ref().context("the group is closed")?;
+        // A program belongs to the tracefs event, so one link serves every process.
         if self.link.get().is_none() {
-            let link = link(program, &open(false)?, self.cookie)
-                .context("cannot attach the uprobe program")?;
+            let link = link(program, holder, self.cookie).context("cannot attach the uprobe program")?;
             self.link.get_or_init(|| link);
         }
-        Ok(Anchor { _event: open(true)?, _group: self.clone() })
+        let event = open_event(perf_type_id::PERF_TYPE_TRACEPOINT, *event_id, Reach::ThreadAndNewTasks(tid));
+        Ok(Anchor { _event: event.context("the kernel refused the uprobes")?, _group: self.clone() })
     }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        drop(self.link.take());
+        let mut pool = POOL.lock();
+        pool.in_use -= 1;
+        pool.spare.extend(self.registration.take());
+        drop(pool);
+        while let Some(surplus) = take_surplus() {
+            drop(surplus);
+        }
+    }
+}
+
+fn take_surplus() -> Option<Registration> {
+    let mut pool = POOL.lock();
+    (pool.spare.len() > if pool.in_use == 0 { 0 } else { MAX_SPARES }).then(|| pool.spare.remove(0))
 }
 
 /// Stops a thread's anchors from wandering. At a context switch the kernel may swap the events of
@@ -159,12 +113,19 @@ pub fn pin_events(tid: u32) -> io::Result<OwnedFd> {
     open_event(
         perf_type_id::PERF_TYPE_SOFTWARE,
         perf_sw_ids::PERF_COUNT_SW_DUMMY as u64,
-        tid,
-        false,
+        Reach::Thread(tid),
     )
 }
 
-fn open_event(kind: perf_type_id, config: u64, tid: u32, inherit: bool) -> io::Result<OwnedFd> {
+#[derive(PartialEq)]
+enum Reach {
+    Thread(u32),
+    ThreadAndNewTasks(u32),
+    /// The calling thread, but only after an `exec` that it will never make.
+    Nobody,
+}
+
+fn open_event(kind: perf_type_id, config: u64, reach: Reach) -> io::Result<OwnedFd> {
     const CLOEXEC: libc::c_ulong = 8;
     // SAFETY: the attributes are all integers.
     let mut attributes: perf_event_attr = unsafe { std::mem::zeroed() };
@@ -172,7 +133,9 @@ fn open_event(kind: perf_type_id, config: u64, tid: u32, inherit: bool) -> io::R
     attributes.size = size_of::<perf_event_attr>() as u32;
     // The program runs even so, and a disabled event costs nothing at a context switch.
     attributes.set_disabled(1);
-    attributes.set_inherit(inherit.into());
+    attributes.set_inherit(matches!(reach, Reach::ThreadAndNewTasks(_)).into());
+    attributes.set_enable_on_exec((reach == Reach::Nobody).into());
+    let tid = if let Reach::Thread(tid) | Reach::ThreadAndNewTasks(tid) = reach { tid } else { 0 };
     // SAFETY: the attributes outlive the call, which returns a new descriptor or -1.
     unsafe {
         descriptor(libc::syscall(
