@@ -2,7 +2,11 @@ use std::error::Error;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=rocprofsys");
-    let files = ["rocprofsys/v1/service.proto", "rocprofsys/v1/recording.proto"];
+    let files = [
+        "rocprofsys/v1/service.proto",
+        "rocprofsys/v1/recording.proto",
+        "rocprofsys/v1/fleet.proto",
+    ];
     let mut compiler = protox::Compiler::new(["."])?;
     compiler.include_source_info(true).include_imports(true).open_files(files)?;
     let descriptors = std::path::Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin");

@@ -34,6 +34,7 @@ fn main() {
         ("hip", "-l:libamdhip64.so.5"),
         ("hangs", ""),
         ("waits", ""),
+        ("shapes", ""),
         ("contend_mutex", ""),
         ("contend_openmp", "-fopenmp"),
     ] {

@@ -1,5 +1,7 @@
 //! The daemon's settings. The shipped file is the only statement of the defaults.
 
+use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -21,6 +23,8 @@ pub struct Config {
     pub session: SessionDefaults,
     pub limits: Limits,
     pub host: Host,
+    pub remote: Remote,
+    pub monitor: Monitor,
     #[serde(rename = "domain")]
     pub domains: Vec<CustomDomain>,
 }
@@ -56,6 +60,23 @@ pub struct Host {
     pub sysfs: PathBuf,
     pub cgroup_root: String,
     name: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Remote {
+    pub listen: Option<SocketAddr>,
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: PathBuf,
+    pub identities: HashMap<String, String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Monitor {
+    pub metrics: Option<SocketAddr>,
+    pub cgroups: Vec<String>,
 }
 
 impl Host {

@@ -7,7 +7,6 @@
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "the BPF target has atomics only as intrinsics")]
 
-mod baseline;
 mod calls;
 mod dispatch;
 mod kernel;

@@ -2,6 +2,10 @@
 
 mod agents;
 mod calls;
+mod causal;
+mod cluster;
+mod exports;
+mod faults;
 mod finding_code;
 mod hangs;
 mod harmless;

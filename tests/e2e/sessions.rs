@@ -33,10 +33,12 @@ fn sessions_run_side_by_side_each_with_its_own_filter() {
 fn set_changes_a_live_session_and_its_probes() {
     let (daemon, mut job) = (Daemon::start(), Workload::start("pthreads rounds"));
     let session = daemon.attach(&job, "--domain mutex");
-    assert_eq!(job.breakpoints_in("pthread_mutex_lock"), 1);
+    assert_eq!(job.breakpoints_in("pthread_mutex_lock").len(), 1);
     job.step();
     assert_eq!(session.json("set --domain cond:signal")["domains"], json!(["cond", "wait"]));
-    eventually("the trap to go", || (job.breakpoints_in("pthread_mutex_lock") == 0).then_some(()));
+    eventually("the trap to go", || {
+        job.breakpoints_in("pthread_mutex_lock").is_empty().then_some(())
+    });
     (job.step(), job.step());
     session.json("set --domain mutex:lock --domain cond");
     job.step();

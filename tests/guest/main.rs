@@ -2,3 +2,5 @@
 
 mod numa;
 mod rocr;
+mod service;
+mod whole_host;

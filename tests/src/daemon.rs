@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Json, Workload, binary, eventually};
+use crate::{Json, Workload, binary, eventually, output_of};
 
 /// `rocprofsysctl` with these space-separated arguments, and no daemon unless they name one.
 pub fn ctl(line: &str) -> Command {
@@ -24,13 +24,7 @@ pub fn ctl(line: &str) -> Command {
 
 #[track_caller]
 pub fn json_of(command: &mut Command) -> Value {
-    let output = command.output().unwrap();
-    assert!(
-        output.status.success(),
-        "{command:?} failed: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    serde_json::from_slice(&output.stdout).unwrap()
+    serde_json::from_str(&output_of(command)).unwrap()
 }
 
 /// What a command that must fail says.
@@ -126,13 +120,7 @@ impl Daemon {
 
     #[track_caller]
     pub fn text(&self, line: &str) -> String {
-        let output = self.command(line).output().unwrap();
-        assert!(
-            output.status.success(),
-            "{line} failed: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8(output.stdout).unwrap()
+        output_of(&mut self.command(line))
     }
 
     #[track_caller]

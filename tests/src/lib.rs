@@ -1,5 +1,6 @@
 //! What the end-to-end tests and the benchmark share: real daemons, and workloads to point them at.
 
+pub mod cluster;
 mod daemon;
 pub mod sysfs;
 mod workload;
@@ -23,6 +24,21 @@ pub fn binary(name: &str) -> PathBuf {
     let path = Path::new(TOOLS).with_file_name("release").join(name);
     assert!(path.exists(), "{} is missing; run `cargo xtask test`", path.display());
     path
+}
+
+/// What a command that must succeed prints.
+#[track_caller]
+pub fn output_of(command: &mut std::process::Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [printed, complaint] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?} failed: {printed}{complaint}");
+    printed.into()
+}
+
+#[track_caller]
+pub fn shell(script: &str) -> String {
+    output_of(std::process::Command::new("sh").args(["-ec", script]))
 }
 
 /// Polls until there is an answer.

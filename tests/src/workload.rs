@@ -41,10 +41,15 @@ impl Workload {
 
     /// Returns once it is ready.
     pub fn spawn(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut started = Self { output: BufReader::new(child.stdout.take().unwrap()), child };
+        let mut started = Self::launch(command);
         assert_eq!(started.read_line(), "ready");
         started
+    }
+
+    /// For a program that does not say when it is ready.
+    pub fn launch(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Self { output: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
     pub fn pid(&self) -> u32 {
@@ -97,19 +102,28 @@ impl Workload {
         });
     }
 
-    /// How many bytes at the start of a function of its C library differ from the file's.
-    pub fn breakpoints_in(&self, function: &str) -> usize {
+    /// Where the start of a function of its C library differs from the file.
+    pub fn breakpoints_in(&self, function: &str) -> Vec<usize> {
         let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
         let mapping = maps.lines().find(|line| line.ends_with("/libc.so.6")).unwrap();
-        let (path, hex) = (&mapping[mapping.find('/').unwrap()..], |text| u64::from_str_radix(text, 16).unwrap());
-        let symbols = String::from_utf8(Command::new("nm").args(["-D", path]).output().unwrap().stdout).unwrap();
-        let offset = hex(&symbols.lines().find(|line| line.contains(&format!(" {function}@"))).unwrap()[..16]);
+        let (path, hex) =
+            (&mapping[mapping.find('/').unwrap()..], |text| u64::from_str_radix(text, 16).unwrap());
+        let symbols =
+            String::from_utf8(Command::new("nm").args(["-D", path]).output().unwrap().stdout)
+                .unwrap();
+        let offset =
+            hex(&symbols.lines().find(|line| line.contains(&format!(" {function}@"))).unwrap()
+                [..16]);
         let read = |path: &str, at| {
             let mut bytes = [0; 32];
             File::open(path).unwrap().read_exact_at(&mut bytes, at).map(|()| bytes).unwrap()
         };
-        let in_memory = read(&format!("/proc/{}/mem", self.pid()), hex(mapping.split('-').next().unwrap()) + offset);
-        in_memory.iter().zip(read(path, offset)).filter(|&(&now, original)| now != original).count()
+        let in_memory = read(
+            &format!("/proc/{}/mem", self.pid()),
+            hex(mapping.split('-').next().unwrap()) + offset,
+        );
+        let original = read(path, offset);
+        (0..original.len()).filter(|&at| in_memory[at] != original[at]).collect()
     }
 
     /// Closes its input, on which it exits.

@@ -51,6 +51,19 @@ FRAME static void *idle_worker(void *unused) {
     return unused;
 }
 
+// A rank's steps are 50 ms long. It works for part of each, and waits for the others for the rest.
+FRAME static void all_reduce(long ms) { sleep_ms(ms); }
+
+FRAME static void load_batch(void) { pthread_mutex_lock(&ledger), pthread_mutex_lock(&ledger); }
+
+static void train(const char *behaviour) {
+    SAY("{}");
+    if (!strcmp(behaviour, "hung")) load_batch();
+    if (!strcmp(behaviour, "waiting")) all_reduce(3600000);
+    for (long ms = atol(behaviour);; all_reduce(50 - ms))
+        for (long end = now_ns() + ms * 1000000; now_ns() < end;) {}
+}
+
 static void *hold_stdio(void *unused) {
     flockfile(stdin);
     tids[1] = 1;
@@ -106,6 +119,7 @@ int main(int argc, char **argv) {
     pthread_barrier_init(&both, NULL, 2);
     pthread_spin_init(&spinner, 0);
     ready();
+    MODE("rank") train(argv[2]);
     MODE("deadlock") {
         spawn(deposit, NULL), spawn(audit, NULL);
         while (!tids[0] || !tids[1] || !ledger.__data.__owner) sleep_ms(1);
@@ -130,7 +144,7 @@ int main(int argc, char **argv) {
         spawn(spin, NULL);
     }
     MODE("healthy") {
-        spawn(change_order, NULL);
+        if (argc < 4) spawn(change_order, NULL);
         REPEAT(argc > 2 ? atol(argv[2]) : 4) spawn(idle_worker, NULL);
     }
     SAY("{\"tids\": [%d, %d], \"child\": %d, \"accounts\": \"%p\", \"ledger\": \"%p\"}", tids[0], tids[1], child, (void *)&accounts, (void *)&ledger);

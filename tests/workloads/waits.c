@@ -73,6 +73,10 @@ int main(int argc, char **argv) {
         REPEAT(atol(argv[2])) sem_post(&turns[1]), sem_wait(&turns[0]);
     }
     MODE("uncontended") REPEAT(atol(argv[2])) pthread_mutex_lock(&guard), pthread_mutex_unlock(&guard);
+    MODE("many_locks") {
+        pthread_mutex_t *locks = calloc(atol(argv[2]), sizeof *locks);
+        REPEAT(atol(argv[2])) pthread_mutex_lock(&locks[repeat_]), pthread_mutex_unlock(&locks[repeat_]);
+    }
     MODE("getppid") REPEAT(atol(argv[2])) getppid();
     MODE("rare") {
         spawn(follow, NULL);

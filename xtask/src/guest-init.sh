@@ -1,5 +1,6 @@
 #!/busybox sh
-# The guest's first process. It lays a writable layer over the host's files and runs the tests there.
+# The guest's first process. It lays a writable layer over the host's files and has systemd
+# run the tests there.
 set -e
 /busybox mkdir -p /bin /host /layer /new /dev
 /busybox --install -s /bin
@@ -21,9 +22,12 @@ mount -t devpts none /new/dev/pts
 mount -t tmpfs none /new/run
 ip link set lo up
 cp /busybox /tests /new/run
-# shellcheck disable=SC2016
-exec switch_root /new /bin/sh -c '
-    export PATH=/usr/sbin:/usr/bin:/sbin:/bin
-    sh /run/tests
-    echo "rocprofsys-guest-verdict: $?"
-    /run/busybox poweroff -f'
+rm -f /new/etc/fstab /new/.dockerenv /new/usr/sbin/policy-rc.d
+cat > /new/etc/systemd/system/rocprofsys-tests.service <<'UNIT'
+[Service]
+ExecStart=/bin/sh -c 'sh /run/tests; echo "rocprofsys-guest-verdict: $$?"; /run/busybox poweroff -f'
+StandardOutput=tty
+TTYPath=/dev/console
+TasksMax=infinity
+UNIT
+exec switch_root /new /lib/systemd/systemd

@@ -1,5 +1,6 @@
 //! The project's chores. Run them as `cargo xtask COMMAND`.
 
+mod package;
 mod setup;
 mod vm;
 
@@ -32,6 +33,8 @@ enum Task {
     },
     /// Run the end-to-end tests in QEMU guests
     Vm(vm::Options),
+    /// Build a .deb, an .rpm and a tarball into target/package
+    Package,
     /// Check formatting and lints, with warnings denied
     Lint,
     /// Measure our costs beside the peers'
@@ -67,10 +70,12 @@ fn main() -> Result<()> {
             if host_only { Ok(()) } else { vm::run(sh, &vm::Options::default()) }
         }
         Task::Vm(options) => build(sh, Needs::Tests).and_then(|()| vm::run(sh, &options)),
+        Task::Package => setup::install(sh, Needs::Tests).and_then(|()| package::build(sh)),
         Task::Lint => lint(sh),
         Task::Bench { rows } => {
             build(sh, Needs::Benchmarks)?;
-            cmd!(sh, "cargo build --locked --release --package rocprofsys-tests --features bench --example bench").run()?;
+            cmd!(sh, "cargo build --locked --release --package rocprofsys-tests --example bench")
+                .run()?;
             Ok(as_root(sh, "target/release/examples/bench")?.args(rows).run()?)
         }
     }
@@ -97,6 +102,12 @@ fn lint(sh: &Shell) -> Result<()> {
         .run()?;
     let ruff = format!("{}/linters/bin/ruff", setup::TOOLS);
     cmd!(sh, "{ruff} check --no-cache --select E,F,ANN,B --line-length 100 .").run()?;
+    let python = format!("{}/python/bin/python", setup::TOOLS);
+    let stubs = sh.create_temp_dir()?;
+    let (stubs, schemas) = (stubs.path(), sh.read_dir("proto/rocprofsys/v1")?);
+    let include = sh.current_dir().join("proto");
+    cmd!(sh, "{python} -m grpc_tools.protoc -I {include} --python_out={stubs} --pyi_out={stubs} --grpc_python_out={stubs} {schemas...}").run()?;
+    cmd!(sh, "{python} -m mypy --cache-dir={stubs}/cache --namespace-packages --disallow-untyped-defs --follow-imports=silent docs/client.py").env("MYPYPATH", stubs).run()?;
     let shellcheck = format!("{}/linters/bin/shellcheck", setup::TOOLS);
     cmd!(sh, "{shellcheck} --shell bash .ci/run xtask/src/guest-init.sh").run()?;
     cmd!(sh, "cppcheck --quiet --error-exitcode=1 --enable=portability --library=posix,gnu tests/workloads").run()?;

@@ -19,22 +19,29 @@ pub enum Needs {
     Benchmarks,
 }
 
-const DEBIAN: [(Needs, &str); 3] = [
+const DEBIAN: [(Needs, &str); 4] = [
     (
         Needs::Tests,
         "g++ libnuma-dev libhsa-runtime-dev libamdhip64-5 libopenmpi-dev openmpi-bin numactl rocminfo sysbench python3 libc-devtools binutils gdb cppcheck",
     ),
     (Needs::Tests, "qemu-system-x86 busybox-static cpio kmod xz-utils"),
-    (Needs::Benchmarks, "bpftrace linux-perf elfutils uftrace pigz"),
+    (Needs::Tests, "chromium curl golang-go iproute2 openssl prometheus rpm systemd tmux"),
+    (Needs::Benchmarks, "bpftrace coz-profiler elfutils linux-perf pigz time uftrace"),
 ];
 
 /// A directory below [`TOOLS`], and what goes in it.
-const CONDA: [(Needs, &str, &str); 4] = [
+const CONDA: [(Needs, &str, &str); 8] = [
     (Needs::Tests, "glibc-2.28", "sysroot_linux-64=2.28"),
     (Needs::Tests, "glibc-2.39", "sysroot_linux-64=2.39"),
     (Needs::Tests, "rocr", "rocr-runtime=6.3"),
+    (Needs::Tests, "old-libgcc", "libgcc"),
+    (Needs::Tests, "grpcurl", "grpcurl"),
+    (Needs::Tests, "python", "python=3.12 pip"),
+    (Needs::Benchmarks, "pytorch", "python=3.12 pytorch-cpu numpy"),
     (Needs::Tests, "linters", "ruff shellcheck"),
 ];
+
+const PYPI: [&str; 5] = ["grpcio-tools", "perfetto", "mypy", "types-grpcio", "types-protobuf"];
 
 pub fn install(sh: &Shell, needs: Needs) -> Result<()> {
     bpf_linker(sh)?;
@@ -45,7 +52,19 @@ pub fn install(sh: &Shell, needs: Needs) -> Result<()> {
     )?;
     CONDA.iter().filter(|(need, ..)| *need <= needs).try_for_each(|(_, directory, packages)| {
         conda(sh, &format!("{TOOLS}/{directory}"), packages)
-    })
+    })?;
+    let python = format!("{TOOLS}/python/bin/python");
+    if needs >= Needs::Tests
+        && cmd!(sh, "{python} -c 'import grpc_tools, mypy, perfetto'")
+            .quiet()
+            .ignore_stderr()
+            .run()
+            .is_err()
+    {
+        eprintln!("Installing from PyPI into {TOOLS}/python: {}", PYPI.join(" "));
+        cmd!(sh, "{python} -m pip install --quiet --root-user-action=ignore {PYPI...}").run()?;
+    }
+    Ok(())
 }
 
 fn debian<'a>(sh: &Shell, packages: impl Iterator<Item = &'a str>) -> Result<()> {

@@ -40,13 +40,14 @@ pub struct Options {
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    crate::package::build(sh)?;
     let (e2e, guest, filters) =
         (test_binary(sh, "e2e")?, test_binary(sh, "guest")?, options.filters.join(" "));
     let chosen =
         if options.all || !filters.is_empty() { filters.clone() } else { QUICK_TESTS.join(" ") };
     let cycles = sh.var("ROCPROFSYS_CYCLES").unwrap_or("8".into());
     let script = format!(
-        "export ROCPROFSYS_CYCLES={cycles}\n'{guest}' --test-threads 1 {filters} && '{e2e}' --test-threads 1 {chosen}\n"
+        "export ROCPROFSYS_CYCLES={cycles}\n'{guest}' --color never --test-threads 1 {filters} && '{e2e}' --color never --test-threads 1 {chosen}\n"
     );
     let kernels = KERNELS
         .iter()
@@ -120,7 +121,7 @@ fn boot(kernel: &Path, script: &str) -> Result<()> {
     let machine = "-machine q35 -accel tcg -cpu max -smp 2,sockets=2 -m 4G -nic none -display none -serial file:console -no-reboot \
         -object memory-backend-ram,id=m0,size=2G -numa node,memdev=m0,cpus=0 -object memory-backend-ram,id=m1,size=2G -numa node,memdev=m1,cpus=1 \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap -kernel vmlinuz -initrd initrd";
-    let append = "console=ttyS0 quiet panic=-1 oops=panic preempt=full mitigations=off numa_balancing=disable";
+    let append = "console=ttyS0 quiet panic=-1 oops=panic systemd.unit=rocprofsys-tests.service systemd.show_status=0 preempt=full mitigations=off numa_balancing=disable";
     let ran = cmd!(sh, "timeout 3600 qemu-system-x86_64 -append {append}")
         .args(machine.split_whitespace())
         .quiet()

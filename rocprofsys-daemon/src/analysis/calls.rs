@@ -34,6 +34,8 @@ pub struct Calls<'a> {
     index: &'a Index<'a>,
     tallies: Vec<Tally>,
     recorded: [u64; kind::COUNT],
+    /// By process.
+    pub collective_ns: BTreeMap<u32, u64>,
     /// By thread, time and depth, so that a return finds its call.
     log: FxHashMap<(u32, u64, u32), proto::Event>,
 }
@@ -44,6 +46,7 @@ impl<'a> Calls<'a> {
             index,
             tallies: index.by_function(|_| Tally::default()),
             recorded: [0; kind::COUNT],
+            collective_ns: BTreeMap::new(),
             log: FxHashMap::default(),
         }
     }
@@ -79,6 +82,12 @@ impl<'a> Calls<'a> {
                 || tally.results.contains_key(&(result as u32)))
         {
             *tally.results.entry(result as u32).or_default() += 1;
+        }
+        if let (0, "mpi" | "rccl", Some((entry, exit))) =
+            (open.depth, function.domain.as_str(), call.call().zip(done.returned()))
+        {
+            *self.collective_ns.entry(call.header.pid).or_default() +=
+                ns.saturating_sub(exit.asleep.saturating_sub(entry.asleep));
         }
         if describe::has_failed(function, result) {
             tally.failures += 1;

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
-use rocprofsys_proto::{Finding, ThreadGroup, ThreadState, WaitsOn};
+use rocprofsys_proto::{Blocked, Finding, ThreadGroup, ThreadState, WaitsOn};
 
 use super::finding;
 use super::primitive::{Primitive, describe_frame, describe_place};
@@ -23,6 +23,19 @@ pub fn groups(threads: &[ThreadState]) -> Vec<ThreadGroup> {
     let groups =
         threads.iter().map(|thread| (key(thread), thread.tid)).into_group_map().into_values();
     groups.sorted_by_key(|tids| (!tids.len(), tids[0])).map(|tids| ThreadGroup { tids }).collect()
+}
+
+pub fn blocked(threads: &[ThreadState]) -> Vec<Blocked> {
+    let blocked = |thread: &ThreadState| {
+        let wait = steady_wait(thread)?;
+        Some(Blocked {
+            tid: thread.tid,
+            pid: thread.pid,
+            address: wait.address.clone(),
+            owner_tid: wait.owner_tid?,
+        })
+    };
+    threads.iter().filter_map(blocked).collect()
 }
 
 /// A cycle of owners is proof. The other signs of a hang could be a passing moment.

@@ -1,6 +1,8 @@
 //! Pure functions of a recording. They run the same in the daemon, on a laptop and in a test.
 
 mod calls;
+pub mod causal;
+pub mod compare;
 pub mod describe;
 pub mod hang;
 mod holds;
@@ -12,6 +14,7 @@ pub mod markers;
 mod numa;
 pub mod pairing;
 pub mod primitive;
+pub mod ranks;
 pub mod threads;
 
 use calls::Calls;
@@ -123,7 +126,7 @@ pub fn report(recording: &Recording, running: bool) -> Report {
         findings: [hangs, stalls, contention, mismatches, calls.findings()].concat(),
         calls: calls.totals(),
         locks: lock_table,
-        processes: threads::processes(index, &threads),
+        processes: threads::processes(index, &threads, &calls.collective_ns),
         threads,
         events: Some(calls.events()),
         log: calls.into_log(),
@@ -148,8 +151,14 @@ pub fn report(recording: &Recording, running: bool) -> Report {
             budget_percent: origin.budget_percent,
             actions: facts.budget_actions.clone(),
         }),
-        not_measured: Vec::new(),
+        blocked: facts
+            .snapshots
+            .last()
+            .map(|snapshot| hang::blocked(&snapshot.threads))
+            .unwrap_or_default(),
+        ..Report::default()
     };
+    report.findings.extend(ranks::straggler([&report].into_iter()));
     let shortfall = Shortfall {
         damaged_bytes: recording.damaged_bytes,
         damaged_blocks,

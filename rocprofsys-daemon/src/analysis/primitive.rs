@@ -72,7 +72,8 @@ const WRAPPERS: [&str; 9] = [
     "lock_api::",
     "PyThread_",
 ];
-const POLLERS: [&str; 6] = [
+const POLLERS: [&str; 7] = [
+    crate::target::elf::SPIN_FRAME,
     "opal_progress",
     "MPID_Progress",
     "MPIDI_progress",

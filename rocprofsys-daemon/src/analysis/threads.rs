@@ -74,7 +74,11 @@ pub fn parts(time: &TimeSplit) -> [u64; 6] {
     [time.running_ns, time.runnable_ns, time.lock_ns, time.gpu_ns, time.io_ns, time.sleep_ns]
 }
 
-pub fn processes(index: &Index, threads: &[Thread]) -> Vec<Process> {
+pub fn processes(
+    index: &Index,
+    threads: &[Thread],
+    collective_ns: &BTreeMap<u32, u64>,
+) -> Vec<Process> {
     let mut sums: BTreeMap<u32, [u64; 6]> = BTreeMap::new();
     for (pid, time) in threads.iter().filter_map(|thread| Some((thread.pid, thread.time.as_ref()?)))
     {
@@ -87,6 +91,10 @@ pub fn processes(index: &Index, threads: &[Thread]) -> Vec<Process> {
         .facts
         .processes
         .values()
-        .map(|process| Process { time: sums.get(&process.pid).map(time), ..process.clone() })
+        .map(|process| Process {
+            time: sums.get(&process.pid).map(time),
+            collective_ns: *collective_ns.get(&process.pid).unwrap_or(&0),
+            ..process.clone()
+        })
         .collect()
 }

@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand};
 use rocprofsys_proto::target::Kind;
 use rocprofsys_proto::{self as proto, StartRequest};
 
-use crate::export::Format;
+use crate::export::{Format, Profile};
 
 /// Finds out why a running job is slow or stuck, without restarting it.
 #[derive(Parser)]
@@ -17,11 +17,27 @@ pub struct Arguments {
     /// The daemon's Unix socket [default: /run/rocprofsys/rocprofsysd.sock]
     #[arg(long, global = true, value_name = "PATH", env = "ROCPROFSYS_SOCKET")]
     pub socket: Option<PathBuf>,
+    #[command(flatten)]
+    pub remote: Remote,
     /// Print one JSON document
     #[arg(long, global = true)]
     pub json: bool,
     #[command(subcommand)]
     pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Remote hosts")]
+pub struct Remote {
+    /// Ask these hosts instead: a hostlist such as gpu[001-128], or @FILE; each may have a :PORT
+    #[arg(long, global = true, value_name = "LIST")]
+    pub hosts: Option<String>,
+    /// The directory with ca.pem, cert.pem and key.pem [default: ~/.config/rocprofsys]
+    #[arg(long, global = true, value_name = "DIR", env = "ROCPROFSYS_TLS_DIR")]
+    pub tls_dir: Option<PathBuf>,
+    /// How long to wait for each host
+    #[arg(long, global = true, default_value = "10s", value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
 }
 
 #[derive(Subcommand)]
@@ -55,6 +71,32 @@ pub enum Command {
         /// List every row and call, not just the first few
         #[arg(long)]
         full: bool,
+        /// Also say what has changed since this recording or session
+        #[arg(long, value_name = "FILE")]
+        baseline: Option<Source>,
+    },
+    /// Predict what the job would gain if each part of it were faster
+    Causal {
+        #[arg(value_name = "ID|FILE")]
+        source: Source,
+        /// The progress point or marker range to count [default: the most visited]
+        #[arg(long, value_name = "NAME")]
+        progress: Option<String>,
+        /// Predict the latency of this marker range instead of throughput
+        #[arg(long, value_name = "RANGE", conflicts_with = "progress")]
+        latency: Option<String>,
+        /// Also list each thread's delay credit for this candidate
+        #[arg(long, value_name = "CANDIDATE")]
+        credits: Option<String>,
+        /// The speedup for --credits, in percent
+        #[arg(long, default_value = "30")]
+        speedup: f64,
+    },
+    /// Show processes, threads, locks and HSA waits, live [default target: --all]
+    #[command(mut_group("Target", |group| group.required(false)))]
+    Top {
+        #[command(flatten)]
+        target: Target,
     },
     /// Show what each thread waits for right now
     Inspect {
@@ -77,10 +119,14 @@ pub enum Command {
     },
     /// Write a session or recording in another format
     Export {
-        #[arg(value_name = "ID|FILE")]
-        source: Source,
+        /// Several merge into one perfetto trace
+        #[arg(value_name = "ID|FILE", required = true)]
+        sources: Vec<Source>,
         #[arg(long)]
         format: Format,
+        /// Which stacks, for pprof and folded
+        #[arg(long, default_value = "waiters")]
+        profile: Profile,
         /// The file to write, or - for standard output
         #[arg(long, short, value_name = "FILE")]
         output: PathBuf,
@@ -101,6 +147,10 @@ pub enum Command {
     Status,
     /// Test what tracing needs, and say what a missing feature costs
     Doctor,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a directory
+    Manual { directory: PathBuf },
 }
 
 /// What to trace. Descendants are included, present and future.

@@ -29,15 +29,26 @@ pub async fn ask<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> 
 
 pub fn explain(status: Status) -> anyhow::Error {
     match std::error::Error::source(&status) {
-        Some(source) => anyhow!("the connection to the daemon failed: {}", innermost(source)),
+        Some(source) => anyhow!("the connection to the daemon failed: {}", cause(source)),
         None => anyhow!("{}", status.message()),
     }
 }
 
-pub fn innermost<'a>(
-    error: &'a (dyn std::error::Error + 'static),
-) -> &'a (dyn std::error::Error + 'static) {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error)
+/// The root of a transport error, with a TLS alert put into words.
+pub fn cause(error: &(dyn std::error::Error + 'static)) -> String {
+    let root = std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string();
+    match root.strip_prefix("received fatal alert: ") {
+        Some("CertificateExpired") => "it refused your certificate, which has expired".into(),
+        Some("UnknownCA" | "DecryptError") => {
+            "it refused your certificate, which is from another authority than its remote.client_ca"
+                .into()
+        }
+        Some(alert) => format!("it refused your certificate ({alert})"),
+        None => root,
+    }
 }
 
 pub struct Connection {
@@ -62,7 +73,7 @@ impl Connection {
         let configured = || Config::load(None).unwrap_or_default().socket;
         let socket = std::path::absolute(socket.map_or_else(configured, PathBuf::from))?;
         let channel = Endpoint::try_from(format!("unix://{}", socket.display()))?.connect().await.map_err(|error| {
-            let (path, cause) = (socket.display(), innermost(&error));
+            let (path, cause) = (socket.display(), cause(&error));
             anyhow!("no daemon answers at {path}: {cause}. Start one with `sudo systemctl start rocprofsysd` or `sudo rocprofsysd`, or name its socket with --socket")
         })?;
         Ok(Self { client: client(channel), embedded: None })

@@ -13,6 +13,15 @@ pub fn bar(activity: &'static str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
+/// For [`Recording::on_progress`](crate::recording::Recording::on_progress).
+pub fn of_reading() -> impl Fn(usize, usize) {
+    let bar = bar("reading");
+    move |done, all| {
+        bar.set_length(all as u64);
+        bar.set_position(done as u64);
+    }
+}
+
 /// Shows a timed session passing. It never returns: race it against what is awaited.
 pub async fn show_time(duration: Option<Duration>) -> std::convert::Infallible {
     if let Some(duration) = duration {

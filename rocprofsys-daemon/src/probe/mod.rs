@@ -54,7 +54,7 @@ pub enum Purpose {
         ring_bytes: u32,
         threads: u32,
     },
-    /// Each thread's totals, and no events.
+    /// Each thread's totals, with few events and samples.
     Totals {
         threads: u32,
     },
@@ -102,7 +102,9 @@ impl Probes {
                 (*sites, *in_flight, *lock_totals) =
                     (MAX_GROUPS * SITES_PER_GROUP, threads + 256 * cpus, 16384);
             }
-            Purpose::Totals { threads } => (*notices, *thread_table) = (4 * MIB, threads),
+            Purpose::Totals { threads } => {
+                (*events, *notices, *stacks, *thread_table) = (MIB / 4, 2 * MIB, 4 * MIB, threads)
+            }
             Purpose::Snapshot => *stacks = 4 * MIB,
         }
         let wakeup_bytes = u64::from(*events / 8);
@@ -200,17 +202,8 @@ impl Probes {
     }
 
     pub fn anchor(&self, group: &Arc<Group>, tid: u32) -> Result<Anchor> {
-        self.anchor_program("on_site", group, tid)
-    }
-
-    /// Like [`Self::anchor`], with a program that does nothing: the floor for the benchmark.
-    pub fn anchor_empty(&self, group: &Arc<Group>, tid: u32) -> Result<Anchor> {
-        self.anchor_program("empty_site", group, tid)
-    }
-
-    fn anchor_program(&self, name: &str, group: &Arc<Group>, tid: u32) -> Result<Anchor> {
         let mut programs = self.programs.lock();
-        let program: &mut UProbe = program(&mut programs.ebpf, name)?;
+        let program: &mut UProbe = program(&mut programs.ebpf, "on_site")?;
         if program.fd().is_err() {
             program.load().context("the kernel refused the uprobe program")?;
         }

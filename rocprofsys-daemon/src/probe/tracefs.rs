@@ -108,4 +108,3 @@ pub fn is_same_file(a: &File, b: &File) -> bool {
         Definition::new('p', [(a, 0), (b, 0)]).map_err(anyhow::Error::downcast::<io::Error>);
     matches!(defined, Err(Ok(error)) if error.kind() == io::ErrorKind::AlreadyExists)
 }
-

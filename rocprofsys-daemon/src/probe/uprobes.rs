@@ -10,7 +10,9 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, perf_event_attr, perf_sw_ids, perf_type_id};
+use aya_obj::generated::{
+    bpf_attach_type, bpf_attr, bpf_cmd, perf_event_attr, perf_sw_ids, perf_type_id,
+};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
@@ -55,36 +57,57 @@ pub struct Anchor {
 
 impl Registration {
     fn obtain(files: Vec<(&File, u64)>, returns: bool) -> Result<Self> {
-        let identify = |&(file, offset): &(&File, u64)| file.metadata().map(|m| [m.dev(), m.ino(), m.ctime_nsec() as u64, offset]);
+        let identify = |&(file, offset): &(&File, u64)| {
+            file.metadata().map(|m| [m.dev(), m.ino(), m.ctime_nsec() as u64, offset])
+        };
         let sites: Vec<_> = files.iter().map(identify).try_collect()?;
         let sites = (returns, sites.into_iter().sorted().collect());
         if let Some(spare) = POOL.lock().spare.extract_if(.., |spare| spare.sites == sites).next() {
             return Ok(spare);
         }
-        let definition = Definition::new(if returns { 'r' } else { 'p' }, files).context("cannot define the uprobes")?;
+        let definition = Definition::new(if returns { 'r' } else { 'p' }, files)
+            .context("cannot define the uprobes")?;
         let event_id = definition.event_id()?;
-        let opener = std::thread::spawn(move || open_event(perf_type_id::PERF_TYPE_TRACEPOINT, event_id, Reach::Nobody));
-        let holder = opener.join().map_err(|_| anyhow!("a thread panicked"))?.context("the kernel refused the uprobes")?;
+        let opener = std::thread::spawn(move || {
+            open_event(perf_type_id::PERF_TYPE_TRACEPOINT, event_id, Reach::Nobody)
+        });
+        let holder = opener
+            .join()
+            .map_err(|_| anyhow!("a thread panicked"))?
+            .context("the kernel refused the uprobes")?;
         Ok(Self { sites, event_id, holder, _definition: definition })
     }
 }
 
 impl Group {
-    pub fn new<'a>(sites: impl IntoIterator<Item = (&'a File, u64)>, returns: bool, cookie: u64) -> Result<Arc<Self>> {
+    pub fn new<'a>(
+        sites: impl IntoIterator<Item = (&'a File, u64)>,
+        returns: bool,
+        cookie: u64,
+    ) -> Result<Arc<Self>> {
         let registration = Some(Registration::obtain(sites.into_iter().collect(), returns)?);
         POOL.lock().in_use += 1;
         Ok(Arc::new(Self { link: OnceLock::new(), registration, cookie }))
     }
 
     pub(super) fn anchor(self: &Arc<Self>, tid: u32, program: BorrowedFd) -> Result<Anchor> {
-        let Registration { holder, event_id, .. } = self.registration.as_ref().context("the group is closed")?;
+        let Registration { holder, event_id, .. } =
+            self.registration.as_ref().context("the group is closed")?;
         // A program belongs to the tracefs event, so one link serves every process.
         if self.link.get().is_none() {
-            let link = link(program, holder, self.cookie).context("cannot attach the uprobe program")?;
+            let link =
+                link(program, holder, self.cookie).context("cannot attach the uprobe program")?;
             self.link.get_or_init(|| link);
         }
-        let event = open_event(perf_type_id::PERF_TYPE_TRACEPOINT, *event_id, Reach::ThreadAndNewTasks(tid));
-        Ok(Anchor { _event: event.context("the kernel refused the uprobes")?, _group: self.clone() })
+        let event = open_event(
+            perf_type_id::PERF_TYPE_TRACEPOINT,
+            *event_id,
+            Reach::ThreadAndNewTasks(tid),
+        );
+        Ok(Anchor {
+            _event: event.context("the kernel refused the uprobes")?,
+            _group: self.clone(),
+        })
     }
 }
 

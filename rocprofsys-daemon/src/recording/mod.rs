@@ -83,6 +83,7 @@ pub struct Recording {
     file: File,
     /// The offset and length of each block of events.
     blocks: Vec<(u64, usize)>,
+    progress: Box<dyn Fn(usize, usize) + Send + Sync>,
 }
 
 impl Recording {
@@ -138,7 +139,13 @@ impl Recording {
             offset = start + length as u64;
         }
         ensure!(facts.origin.is_some(), "it was cut short or damaged before its first record");
-        Ok(Self { facts, damaged_bytes: size - offset, file, blocks })
+        Ok(Self {
+            facts,
+            damaged_bytes: size - offset,
+            file,
+            blocks,
+            progress: Box::new(|_, _| {}),
+        })
     }
 
     pub fn copy_to(&self, out: &mut impl Write) -> io::Result<()> {
@@ -146,13 +153,36 @@ impl Recording {
         io::copy(&mut &self.file, out).map(drop)
     }
 
-    pub fn block_count(&self) -> usize {
-        self.blocks.len()
+    /// Has `progress` told, block by block, how many of how many have been read.
+    pub fn on_progress(self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        Self { progress: Box::new(progress), ..self }
+    }
+
+    /// Writes what `render` makes of each event, a little at a time. Damage is an error.
+    pub fn stream_events(
+        &self,
+        out: &mut impl Write,
+        mut render: impl FnMut(Event, &mut Vec<u8>),
+    ) -> Result<()> {
+        let (mut bytes, mut written) = (Vec::new(), Ok(()));
+        for index in 0..self.blocks.len() {
+            self.read_block(index, |event| {
+                render(event, &mut bytes);
+                if bytes.len() >= 1 << 16 {
+                    written = std::mem::replace(&mut written, Ok(()))
+                        .and_then(|()| out.write_all(&bytes));
+                    bytes.clear();
+                }
+            })?;
+            std::mem::replace(&mut written, Ok(()))?;
+        }
+        Ok(out.write_all(&bytes)?)
     }
 
     /// Visits the events of one block. Each thread's calls and waits are in order; different
     /// threads' are only roughly so.
-    pub fn read_block(&self, index: usize, visit: impl FnMut(Event)) -> Result<()> {
+    fn read_block(&self, index: usize, visit: impl FnMut(Event)) -> Result<()> {
+        (self.progress)(index, self.blocks.len());
         let (offset, length) = self.blocks[index];
         let decoded =
             unpack(&self.file, offset, length).and_then(|bytes| codec::decode(&bytes, visit));

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rocprofsys_common::access::Client;
+use rocprofsys_proto::target::Kind;
 use rocprofsys_proto::{self as proto, Inspection, Report, StartRequest, Target};
 use tokio::sync::Semaphore;
 
@@ -17,6 +18,7 @@ use crate::config::Config;
 use crate::probe::janitor;
 use crate::recording::Recording;
 use crate::refusal::refuse;
+use crate::session::monitor::Monitor;
 use crate::session::store::{Store, Stored};
 use crate::session::{Requester, Session, inspect};
 use crate::target::{Library, Selector};
@@ -33,6 +35,7 @@ pub struct Peer {
     pub client: Client,
     /// For a client on this host.
     pub pid: Option<u32>,
+    pub may_trace: bool,
 }
 
 struct User {
@@ -126,7 +129,22 @@ impl Daemon {
         Ok(Requester { client, config, library })
     }
 
+    pub fn start_monitor(&self) -> Result<Arc<Monitor>> {
+        let (requester, root) = (self.admit(Client::ROOT)?, self.config().host.cgroup_root.clone());
+        let selectors = requester
+            .config
+            .monitor
+            .cgroups
+            .iter()
+            .map(|path| Selector::new(Kind::Cgroup(path.clone()), Client::ROOT, None, &root));
+        Monitor::start(requester.clone(), selectors.collect::<Result<_>>()?)
+            .context("cannot start the monitor")
+    }
+
     fn selector(&self, peer: Peer, target: Option<Target>) -> Result<Selector> {
+        if !peer.may_trace {
+            refuse!(Denied, "your certificate is an observer's, which may not trace");
+        }
         let Some(kind) = target.and_then(|target| target.kind) else {
             refuse!(Invalid, "name a target: a pid, cgroup, job or uid, or all")
         };

@@ -8,10 +8,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
-use tonic::transport::Server;
 
 use super::daemon::Daemon;
-use super::service::Service;
+use super::service::router;
 
 /// Removes the socket when dropped.
 pub struct LocalSocket {
@@ -23,11 +22,7 @@ impl LocalSocket {
     pub fn serve(path: &Path, daemon: Arc<Daemon>) -> Result<Self> {
         let (lock, listener) =
             bind(path).with_context(|| format!("cannot listen on {}", path.display()))?;
-        tokio::spawn(
-            Server::builder()
-                .add_service(Service::new(daemon))
-                .serve_with_incoming(UnixListenerStream::new(listener)),
-        );
+        tokio::spawn(router(daemon)?.serve_with_incoming(UnixListenerStream::new(listener)));
         Ok(Self { path: path.into(), _lock: lock })
     }
 }

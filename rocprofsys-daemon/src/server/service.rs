@@ -2,13 +2,15 @@
 
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use rocprofsys_proto::tracer_server::{Tracer, TracerServer};
 use rocprofsys_proto::{self as proto, Chunk, Empty, Report, SessionId};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::server::UdsConnectInfo;
+use tonic::transport::server::{Router, Server, UdsConnectInfo};
 use tonic::{Request, Response, Status};
+use tonic_reflection::server::Builder;
 
 use super::daemon::{Daemon, Peer};
 use super::watch;
@@ -16,26 +18,48 @@ use crate::catalog::Catalog;
 use crate::refusal::Refusal;
 
 const MAX_REQUEST_BYTES: usize = 64 << 10;
+const MAX_STREAMS: u32 = 64;
 const CHUNK_BYTES: u64 = 1 << 20;
 
 type Reply<T> = Result<Response<T>, Status>;
 pub type Stream<T> = ReceiverStream<Result<T, Status>>;
 
-pub struct Service(Arc<Daemon>);
+struct Service(Arc<Daemon>);
+
+/// The tracer, with gRPC health and both versions of reflection.
+pub fn router(daemon: Arc<Daemon>) -> Result<Router> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    tokio::spawn(async move { reporter.set_serving::<TracerServer<Service>>().await });
+    let reflection = || {
+        let descriptors = [proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET];
+        descriptors
+            .into_iter()
+            .fold(Builder::configure(), Builder::register_encoded_file_descriptor_set)
+    };
+    // Pings find a client that has vanished, and so free its streams.
+    let mut server = Server::builder()
+        .http2_keepalive_interval(Some(Duration::from_secs(60)))
+        .max_concurrent_streams(MAX_STREAMS);
+    let tracer = TracerServer::new(Service(daemon)).max_decoding_message_size(MAX_REQUEST_BYTES);
+    Ok(server
+        .add_service(tracer)
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?))
+}
 
 impl Service {
-    pub fn new(daemon: Arc<Daemon>) -> TracerServer<Self> {
-        TracerServer::new(Self(daemon)).max_decoding_message_size(MAX_REQUEST_BYTES)
-    }
-
     fn peer<T>(&self, request: &Request<T>) -> Result<Peer, Status> {
+        if let Some(own) = request.peer_certs().as_ref().and_then(|chain| chain.first()) {
+            return super::remote::identify(&self.0.config().remote, own);
+        }
         let credentials =
             request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
         let credentials = credentials
             .ok_or_else(|| Status::unauthenticated("the connection has no credentials"))?;
         let client =
             rocprofsys_common::access::Client { uid: credentials.uid(), gid: credentials.gid() };
-        Ok(Peer { client, pid: credentials.pid().map(|pid| pid as u32) })
+        Ok(Peer { client, pid: credentials.pid().map(|pid| pid as u32), may_trace: true })
     }
 
     async fn handle<In, Out>(
@@ -160,6 +184,19 @@ impl Tracer for Service {
 
     async fn inspect(&self, request: Request<proto::Target>) -> Reply<proto::Inspection> {
         self.handle(request, |daemon, peer, target| daemon.inspect(peer, target)).await
+    }
+
+    async fn get_causal_profile(
+        &self,
+        request: Request<proto::CausalRequest>,
+    ) -> Reply<proto::CausalProfile> {
+        self.handle(request, |daemon, peer, request| {
+            crate::analysis::causal::profile(
+                &daemon.recording(peer.client, request.session)?.0,
+                &request,
+            )
+        })
+        .await
     }
 
     async fn get_agents(&self, request: Request<Empty>) -> Reply<proto::Agents> {

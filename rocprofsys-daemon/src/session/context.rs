@@ -65,12 +65,8 @@ impl Context {
             catalog.functions().iter().take_while(|function| function.domain_id < id).count() as u16
         };
         let lock_functions = first_of(domain::MUTEX)..first_of(domain::NUMA);
-        let facts = Mutex::new(Facts {
-            origin: Some(origin.clone()),
-            until: origin.started,
-            ..Facts::default()
-        });
-        let (members, questions, samples, meter, watchers, said) = Default::default();
+
+        let (facts, members, questions, samples, meter, watchers, said) = Default::default();
         Self {
             origin,
             client,

@@ -142,7 +142,7 @@ impl Follower {
         if let rocprofsys_proto::target::Kind::Pid(pid) = self.selector.kind {
             self.held = Some(pid).filter(|_| context.origin.launched);
             self.scan(context, pid, true);
-            self.held = None;
+            context.facts.lock().released = self.held.take().map_or(0, |_| now());
         }
     }
 

@@ -11,6 +11,7 @@ mod followed;
 mod follower;
 pub mod inspect;
 mod members;
+pub mod monitor;
 mod namer;
 mod planner;
 mod recorder;
@@ -20,7 +21,7 @@ mod unwinder;
 pub mod watchers;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
@@ -45,6 +46,8 @@ use crate::target::{Library, Selector};
 
 /// How often threads are listed and the recording is brought up to date, in nanoseconds.
 const TICK: u64 = 400_000_000;
+/// Over all of this daemon's sessions.
+pub static LOST_EVENTS: AtomicU64 = AtomicU64::new(0);
 const PAUSE: Duration = Duration::from_millis(50);
 const MAX_PROGRESS_POINTS: usize = 16;
 
@@ -107,9 +110,8 @@ impl Session {
         }
         let percent = request.budget_percent.unwrap_or(config.session.budget_percent);
         let binds_named = request.budget_percent.is_some() || selector.is_whole_host();
-        let (session, writer, user_bytes) = store.create(client.uid)?;
-        let origin = Origin {
-            session,
+        let mut origin = Origin {
+            session: 0,
             uid: client.uid,
             host: config.host.name(),
             target: selector.to_string(),
@@ -121,9 +123,11 @@ impl Session {
                 .map(|found| found.agents)
                 .unwrap_or_default(),
             launched: request.launched,
+            progress: request.progress.clone(),
             sample_period_ns: 1_000_000_000 / config.session.sample_hz,
             cpus: crate::target::usable_cpus(enrolled.tasks.iter().map(|task| task.tid)),
         };
+        let (writer, user_bytes) = store.create(&mut origin)?;
         let duration = request.duration_ns.unwrap_or(config.session.duration.as_nanos() as u64);
         let context = Context::new(origin, client, config, library, catalog, probes);
         if enrolled.denied > 0 {
@@ -163,7 +167,6 @@ impl Session {
     }
 
     fn begin(self: &Arc<Self>, request: &StartRequest) -> Result<()> {
-        self.recorder.state.lock().flush(&self.context)?;
         self.spawn(
             "recorder",
             |session| &session.recorder,

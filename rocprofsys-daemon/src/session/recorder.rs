@@ -191,7 +191,7 @@ impl Recorder {
 
     /// Writes all that is known. Facts that cannot be written stay in the context.
     pub fn flush(&mut self, context: &Context) -> Result<()> {
-        self.last_write = now();
+        let since = std::mem::replace(&mut self.last_write, now());
         if self.asked_about.len() > MAX_REMEMBERED_ADDRESSES {
             self.asked_about.clear();
         }
@@ -207,7 +207,9 @@ impl Recorder {
             },
         ));
         let mut facts = std::mem::take(&mut *context.facts.lock());
-        facts.missed.extend(Some(missed).filter(|missed| *missed != Missed::default()));
+        if missed != Missed::default() {
+            facts.missed.push(Missed { since, until: self.last_write, ..missed });
+        }
         if let Err(error) = self.write(|writer| writer.write_facts(&facts)) {
             let mut pending = context.facts.lock();
             facts.merge(pending.encode_to_vec().as_slice())?;
@@ -238,6 +240,7 @@ impl Recorder {
         };
         for (kind, lost) in grown(&losses.events, &self.losses.events) {
             *self.missed.events.entry(kind).or_default() += lost;
+            super::LOST_EVENTS.fetch_add(lost, Ordering::Relaxed);
         }
         for (function, lost) in grown(&losses.calls, &self.losses.calls) {
             *self.missed.calls.entry(function).or_default() += lost;

@@ -14,7 +14,7 @@ use bytesize::ByteSize;
 use parking_lot::Mutex;
 use prost::Message;
 use rocprofsys_common::access::Client;
-use rocprofsys_proto::Facts;
+use rocprofsys_proto::{Facts, Origin};
 
 use crate::recording::{Recording, Writer};
 use crate::refusal::refuse;
@@ -146,15 +146,24 @@ impl Store {
         bytes
     }
 
-    /// A new session's id and recording, and the count of its owner's bytes to add to.
-    pub fn create(&self, uid: u32) -> Result<(u64, Writer, Arc<AtomicU64>)> {
+    /// Gives the session its id, a recording, and the count of its owner's bytes to add to.
+    pub fn create(&self, origin: &mut Origin) -> Result<(Writer, Arc<AtomicU64>)> {
         let mut state = self.state.lock();
         state.last_id += 1;
+        origin.session = state.last_id;
+        let uid = origin.uid;
         let create = || {
             state.lock.write_all_at(format!("{}\n", state.last_id).as_bytes(), 0)?;
             let path = self.path(state.last_id, uid, UNFINISHED);
-            let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path)?;
-            Writer::new(file).inspect_err(|_| drop(fs::remove_file(path)))
+            // It gets its name only once it can be read, so that a crash leaves no unreadable one.
+            let file = tempfile::Builder::new().prefix("starting").tempfile_in(&self.directory)?;
+            let mut writer = Writer::new(file.as_file().try_clone()?)?;
+            writer.write_facts(&Facts {
+                origin: Some(origin.clone()),
+                until: origin.started,
+                ..Facts::default()
+            })?;
+            file.persist_noclobber(path).map(|_| writer).map_err(std::io::Error::from)
         };
         let writer = create().with_context(|| {
             format!(
@@ -162,7 +171,7 @@ impl Store {
                 self.directory.display()
             )
         })?;
-        Ok((state.last_id, writer, state.user_bytes.entry(uid).or_default().clone()))
+        Ok((writer, state.user_bytes.entry(uid).or_default().clone()))
     }
 
     pub fn finish(&self, session: u64, uid: u32, unsaved: Facts) {

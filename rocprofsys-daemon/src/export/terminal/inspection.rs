@@ -45,13 +45,7 @@ pub fn inspection(inspection: &Inspection) -> String {
             "  {}",
             some_of(threads.iter().map(|thread| activity(thread)).unique(), 3)
         ));
-        stack(&mut page, "python", &first.python_stack, &first.python_sources);
-        stack(
-            &mut page,
-            if first.python_stack.is_empty() { "" } else { "native" },
-            &first.stack,
-            &first.sources,
-        );
+        stacks(&mut page, first);
     }
     page.bullets("Not measured", &inspection.not_measured);
     page.text
@@ -70,6 +64,16 @@ pub fn activity(thread: &ThreadState) -> String {
         if wait.kind == "join" { format!(" ({tid})") } else { format!(", held by {tid}") }
     });
     format!("{}, waiting for {object}{}", thread.state, owner.unwrap_or_default())
+}
+
+pub fn stacks(page: &mut Page, thread: &ThreadState) {
+    stack(page, "python", &thread.python_stack, &thread.python_sources);
+    stack(
+        page,
+        if thread.python_stack.is_empty() { "" } else { "native" },
+        &thread.stack,
+        &thread.sources,
+    );
 }
 
 fn stack(page: &mut Page, label: &str, stack: &[String], sources: &[String]) {

@@ -1,15 +1,20 @@
 //! Text for a terminal. All of it goes through [`Page`], which keeps a target's strings inert.
 
+pub mod causal;
+mod fleet;
 mod host;
 mod inspection;
 mod report;
+mod tables;
 
-use comfy_table::{CellAlignment, Table, presets};
+use comfy_table::{CellAlignment, presets};
+pub use fleet::fleet;
 pub use host::{agents, checkup, domains, sessions, status};
 pub use inspection::inspection;
 use itertools::Itertools;
-pub use report::report;
+pub use report::{lock_detail, report};
 use rocprofsys_proto::{Event, Finding};
+pub use tables::{Table, busiest, call_table, device_tables};
 
 use crate::text::{duration, printable};
 
@@ -70,7 +75,7 @@ impl Page {
         columns: &[&str],
         rows: impl IntoIterator<Item = Vec<String>>,
     ) {
-        let (mut table, mut rows) = (Table::new(), rows.into_iter());
+        let (mut table, mut rows) = (comfy_table::Table::new(), rows.into_iter());
         table
             .load_style(presets::NOTHING)
             .set_header(columns.iter().map(|name| name.trim_start_matches('>')));

@@ -1,13 +1,14 @@
 //! A report: findings first, then tables, and last what was not measured.
 
 use itertools::Itertools;
-use rocprofsys_proto::{Hsa, Lock, Numa, Report, StackShare, ThreadShare, TimeSplit, Workload};
+use rocprofsys_proto::{Lock, Report, StackShare, ThreadShare, TimeSplit, Workload};
 
+use super::tables::{Table, busiest, call_table, device_tables};
 use super::{Page, event_line, optional, row};
 use crate::analysis::locks::title;
 use crate::analysis::primitive::{Primitive, describe_frame, own_frame};
 use crate::analysis::threads::{PART_NAMES, parts};
-use crate::text::{bytes, count, duration, ranges, share, some_of};
+use crate::text::{duration, share, some_of};
 
 const LOCKS_IN_DETAIL: usize = 3;
 const STACKS_IN_DETAIL: usize = 3;
@@ -32,28 +33,22 @@ pub fn report(report: &Report, full: bool) -> String {
         &report.findings,
         "None: no hang, contended lock, stalled HSA wait, failed call or misplacement was seen.",
     );
-    locks(&mut page, &report.locks);
-    report.hsa.iter().for_each(|found| hsa(&mut page, found));
-    let ranges = report.ranges.iter().map(|range| {
-        let name = if range.name.is_empty() { "(outside any)" } else { &range.name };
-        row![
-            name,
-            range.count,
-            duration(range.total_ns),
-            range.hsa_calls,
-            duration(range.hsa_wait_ns),
-            bytes(range.copied_bytes),
-            bytes(range.allocated_bytes)
-        ]
+    let changes = report.changes.iter().map(|change| {
+        let [before, after] = [change.before, change.after].map(|rate| {
+            format!("{rate:.*} {}", if change.unit == "/s" { 0 } else { 3 }, change.unit)
+        });
+        let factor = if change.before > 0.0 {
+            format!("x{:.2}", change.after / change.before)
+        } else {
+            "new".into()
+        };
+        row![change.kind, change.name, before, after, factor]
     });
-    if report.ranges.iter().any(|range| !range.name.is_empty()) {
-        page.table(
-            "Markers",
-            &["name", ">count", ">time", ">HSA calls", ">HSA wait", ">copied", ">allocated"],
-            ranges,
-        );
-    }
-    report.numa.iter().for_each(|found| numa(&mut page, found));
+    page.table("Changes from the baseline", &["", "", ">before", ">now", ">"], changes);
+    locks(&mut page, &report.locks);
+    device_tables(report)
+        .into_iter()
+        .for_each(|table| page.table(table.heading, table.columns, table.rows));
     calls(&mut page, report);
     threads(&mut page, report);
     if let (Some(cost), Some(events)) = (&report.cost, &report.events) {
@@ -105,19 +100,7 @@ fn locks(page: &mut Page, locks: &[Lock]) {
     } else {
         LOCKS_IN_DETAIL
     }) {
-        page.heading(&format!("Around {}", title(&lock.kind, &lock.name, &lock.address)));
-        let samples = lock.python_holders.iter().map(|holder| holder.samples).sum();
-        for holder in lock.python_holders.iter().take(STACKS_IN_DETAIL) {
-            page.line(format!(
-                "  held    {:3.0}%  {}: {}",
-                share(holder.samples, samples),
-                holder.thread,
-                chain(&holder.stack, &holder.sources, 0)
-            ));
-        }
-        let native = if lock.python_holders.is_empty() { lock.holders.as_slice() } else { &[] };
-        side(page, "held  ", native, &lock.holder_threads, lock.wait_ns);
-        side(page, "waited", &lock.waiters, &lock.waiter_threads, lock.wait_ns);
+        around(page, lock);
     }
     let with_place = |lock: &&Lock| {
         let place = lock
@@ -127,6 +110,29 @@ fn locks(page: &mut Page, locks: &[Lock]) {
         [&row(lock)[..5], &[place.unwrap_or_default().replace('`', "")]].concat()
     };
     page.table("Idle waits", &[&columns[..5], &["in"]].concat(), idle.iter().map(with_place));
+}
+
+/// One lock's stacks, all of them.
+pub fn lock_detail(lock: &Lock) -> String {
+    let mut page = Page { full: true, ..Page::default() };
+    around(&mut page, lock);
+    page.text
+}
+
+fn around(page: &mut Page, lock: &Lock) {
+    page.heading(&format!("Around {}", title(&lock.kind, &lock.name, &lock.address)));
+    let samples = lock.python_holders.iter().map(|holder| holder.samples).sum();
+    for holder in lock.python_holders.iter().take(STACKS_IN_DETAIL) {
+        page.line(format!(
+            "  held    {:3.0}%  {}: {}",
+            share(holder.samples, samples),
+            holder.thread,
+            chain(&holder.stack, &holder.sources, 0)
+        ));
+    }
+    let native = if lock.python_holders.is_empty() { lock.holders.as_slice() } else { &[] };
+    side(page, "held  ", native, &lock.holder_threads, lock.wait_ns);
+    side(page, "waited", &lock.waiters, &lock.waiter_threads, lock.wait_ns);
 }
 
 fn side(
@@ -141,8 +147,10 @@ fn side(
         .map(|top| (chain(&top.stack, &top.sources, own_frame(&top.stack)), top.wait_ns))
         .into_grouping_map()
         .sum();
-    for (chain, ns) in
-        chains.into_iter().sorted_by_key(|(chain, ns)| (!ns, chain.clone())).take(STACKS_IN_DETAIL)
+    for (chain, ns) in chains
+        .into_iter()
+        .sorted_by_key(|(chain, ns)| (!ns, chain.clone()))
+        .take(if page.full { usize::MAX } else { STACKS_IN_DETAIL })
     {
         page.line(format!("  {verb}  {:3.0}%  {chain}", share(ns, total_ns)));
     }
@@ -160,125 +168,11 @@ pub fn chain(stack: &[String], sources: &[String], from: usize) -> String {
     frames.map(|(function, source)| describe_frame(function, source).replace('`', "")).join(" < ")
 }
 
-fn hsa(page: &mut Page, hsa: &Hsa) {
-    let waits = hsa.waits.iter().map(|wait| {
-        let (spinning, asleep) =
-            (optional(wait.spinning_ns, duration), optional(wait.asleep_ns, duration));
-        row![
-            wait.signal,
-            wait.calls,
-            wait.timeouts,
-            duration(wait.total_ns),
-            spinning,
-            asleep,
-            wait.call_site
-        ]
-    });
-    page.table(
-        "HSA signal waits",
-        &["signal", ">calls", ">timeouts", ">total", ">spinning", ">asleep", "call site"],
-        waits,
-    );
-    let queues = hsa.queues.iter().map(|queue| {
-        row![
-            queue.queue,
-            queue.pid,
-            queue.agent,
-            queue.packets,
-            if queue.destroyed { "destroyed" } else { "live" }
-        ]
-    });
-    page.table("HSA queues", &["queue", ">pid", "agent", ">packets", "state"], queues);
-    let copies = hsa.copies.iter().map(|copies| {
-        row![copies.direction, bytes(copies.size_class_bytes), copies.count, bytes(copies.bytes)]
-    });
-    page.table("HSA copies", &["direction", ">each up to", ">count", ">total"], copies);
-    let pools = hsa.pools.iter().map(|pool| {
-        row![
-            pool.pool,
-            pool.pid,
-            pool.allocations,
-            bytes(pool.allocated_bytes),
-            bytes(pool.peak_bytes),
-            bytes(pool.outstanding_bytes)
-        ]
-    });
-    page.table(
-        "HSA pools",
-        &["pool", ">pid", ">allocations", ">allocated", ">peak", ">outstanding"],
-        pools,
-    );
-    if hsa.code_objects > 0 {
-        page.heading(&format!(
-            "Loading {} took {}.",
-            count(hsa.code_objects, "code object"),
-            duration(hsa.code_loading_ns)
-        ));
-    }
-}
-
-fn numa(page: &mut Page, numa: &Numa) {
-    let placed = numa
-        .placements
-        .iter()
-        .filter(|placement| !placement.resident_bytes.is_empty() || !placement.gpu_nodes.is_empty())
-        .map(|placement| {
-            let by_node = |amounts: &std::collections::BTreeMap<u32, u64>,
-                           show: fn(u64) -> String| {
-                optional(Some(amounts).filter(|amounts| !amounts.is_empty()), |amounts| {
-                    amounts
-                        .iter()
-                        .map(|(node, &amount)| format!("{node}: {}", show(amount)))
-                        .join(", ")
-                })
-            };
-            row![
-                placement.pid,
-                ranges(placement.gpu_nodes.iter().copied()),
-                by_node(&placement.cpu_ns, duration),
-                by_node(&placement.resident_bytes, bytes)
-            ]
-        });
-    page.table(
-        "NUMA placement",
-        &[">pid", "GPU nodes", "CPU time by node", "memory by node"],
-        placed,
-    );
-    let policies = numa.policies.iter().map(|policy| {
-        row![policy.pid, policy.mode, policy.nodes, policy.calls, bytes(policy.bytes)]
-    });
-    page.table("NUMA policies asked for", &[">pid", "mode", "nodes", ">calls", ">size"], policies);
-    let moves = numa
-        .migrations
-        .iter()
-        .map(|moved| row![moved.pid, moved.cause, moved.to_nodes, moved.pages, moved.failed_pages]);
-    page.table("Pages moved", &[">pid", "cause", "to nodes", ">pages", ">failed"], moves);
-    page.table(
-        "Pages that move_pages did not move",
-        &["error", ">pages"],
-        numa.page_failures.iter().map(|(error, pages)| row![error, pages]),
-    );
-}
-
 fn calls(page: &mut Page, report: &Report) {
-    let totals = report.calls.iter().sorted_by_key(|call| !call.count).map(|call| {
-        let results = call
-            .results
-            .iter()
-            .sorted_by_key(|(_, times)| !**times)
-            .map(|(result, times)| format!("{result} x{times}"));
-        row![
-            call.domain,
-            call.function,
-            call.count,
-            optional(call.total_ns, duration),
-            optional(call.max_ns, duration),
-            some_of(results, 3)
-        ]
-    });
     // There is a row for each function at most, and a count that is left out would read as zero.
     let full = std::mem::replace(&mut page.full, true);
-    page.table("Calls", &["domain", "function", ">count", ">total", ">longest", "results"], totals);
+    let Table { heading, columns, rows } = call_table(report);
+    page.table(heading, columns, rows);
     page.full = full;
     let logged = report.log.iter().filter(|event| full || event.domain == "numa").take(if full {
         usize::MAX
@@ -341,9 +235,7 @@ fn threads(page: &mut Page, report: &Report) {
     page.table("Processes", &[&[">pid", "command"][..], &shares, &[""]].concat(), processes);
     let gpus = report.processes.iter().flat_map(|process| &process.gpus);
     super::host::gpu_use(page, gpus);
-    let busiest = report.threads.iter().sorted_by_key(|thread| {
-        !(thread.cpu_ns + thread.time.map_or(0, |time| time.lock_ns + time.gpu_ns))
-    });
+    let busiest = busiest(&report.threads).into_iter();
     let threads = busiest.map(|thread| {
         let routine =
             optional(thread.start_routine.as_ref(), |routine| routine.chars().take(40).collect());

@@ -75,7 +75,9 @@ pub fn target(requester: &Requester, selector: &Selector) -> Result<Inspection> 
         threads = inspector.describe(&tasks, &samples);
     }
     inspector.add_python(&tasks, &mut threads);
-    inspector.conclude(&tasks, threads)
+    let mut inspection = inspector.conclude(&tasks, threads)?;
+    inspection.findings.extend(crate::analysis::ranks::groups([&inspection].into_iter()).1);
+    Ok(inspection)
 }
 
 /// The same for a session's sleeping threads, to go in its recording.

@@ -1,0 +1,220 @@
+//! What each thread did, in time order, as far as a replay cares.
+
+use rocprofsys_common::event::kind;
+use rocprofsys_common::task::state;
+use rustc_hash::FxHashMap;
+
+use crate::analysis::index::Index;
+use crate::analysis::markers::{Marked, Markers};
+use crate::analysis::pairing::Pairing;
+use crate::analysis::primitive::Primitive;
+use crate::recording::{Event, Recording};
+
+/// What a wake-up says about the two threads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bond {
+    /// A lock or an exit: the waker does not need the sleeper.
+    OneWay,
+    Barrier,
+    /// A condition, semaphore or pipe. If it guards a bounded queue, the waker cannot run far ahead.
+    Queue,
+}
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Awaited {
+    /// By process and address.
+    Lock(u32, u64),
+    Gpu,
+    Io,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Happening {
+    Starts {
+        parent: Option<usize>,
+    },
+    Sample {
+        stack: u32,
+    },
+    Preempted {
+        ns: u64,
+    },
+    Blocks {
+        address: u64,
+    },
+    /// `runnable_ns` passed before the thread had a CPU.
+    Wakes {
+        blocked: u64,
+        runnable_ns: u64,
+        waker: Option<usize>,
+        bond: Bond,
+        awaited: Awaited,
+        address: u64,
+    },
+    /// It has seen another thread's exit, perhaps without having to wait.
+    Joins {
+        other: usize,
+    },
+    /// `name` is a position in [`History::names`].
+    Visits {
+        name: usize,
+    },
+    Enters {
+        name: usize,
+    },
+    Leaves {
+        name: usize,
+    },
+    Exits,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    pub time: u64,
+    /// A position in the index.
+    pub thread: usize,
+    pub happening: Happening,
+}
+
+pub struct History {
+    pub steps: Vec<Step>,
+    /// Of markers and progress functions.
+    pub names: Vec<String>,
+    pub damaged_blocks: usize,
+}
+
+struct Reader<'a> {
+    index: &'a Index<'a>,
+    steps: Vec<Step>,
+    primitives: FxHashMap<(u32, u64, u64), Primitive>,
+    by_handle: FxHashMap<(u32, u64), Vec<usize>>,
+}
+
+impl History {
+    pub fn read(recording: &Recording, index: &Index) -> Self {
+        let mut reader = Reader {
+            index,
+            steps: Vec::new(),
+            primitives: FxHashMap::default(),
+            by_handle: FxHashMap::default(),
+        };
+        reader.add_lives();
+        let (mut markers, mut pairing) = (Markers::new(index), Pairing::default());
+        let damaged_blocks = recording.for_each_event(|event| {
+            if event.is_call() {
+                pairing.call(event);
+                markers.call(event).into_iter().for_each(|marked| reader.add_marker(event, marked));
+            } else if event.header.kind == kind::RETURN {
+                for open in pairing.returned(event) {
+                    markers.returned(open.event(), event);
+                    reader.add_join(open.event(), event);
+                }
+            } else if event.header.kind == kind::SAMPLE {
+                reader.add(
+                    event.header.tid,
+                    event.header.time,
+                    Happening::Sample { stack: event.word(0) as u32 },
+                );
+            } else {
+                reader.add_wait(event);
+            }
+        });
+        reader.steps.sort_by_key(|step| step.time);
+        Self {
+            steps: reader.steps,
+            names: markers.ranges.into_iter().map(|range| range.name).collect(),
+            damaged_blocks,
+        }
+    }
+}
+
+impl Reader<'_> {
+    fn add(&mut self, tid: u32, time: u64, happening: Happening) {
+        self.steps.extend(self.index.thread_at(tid, time).map(|thread| Step {
+            time,
+            thread,
+            happening,
+        }));
+    }
+
+    fn add_lives(&mut self) {
+        for (thread, fact) in self.index.threads.iter().enumerate() {
+            let parent = self.index.thread_at(fact.creator, fact.began);
+            self.steps.push(Step {
+                time: fact.began,
+                thread,
+                happening: Happening::Starts { parent },
+            });
+            // A sleep that lasts to the end has no event.
+            if fact.ended == 0 && fact.state > state::RUNNABLE {
+                self.steps.push(Step {
+                    time: fact.since.max(fact.began),
+                    thread,
+                    happening: Happening::Blocks { address: fact.address },
+                });
+            }
+            self.steps.push(Step {
+                time: self.index.end_of(fact),
+                thread,
+                happening: Happening::Exits,
+            });
+            self.by_handle.entry((fact.pid, fact.handle)).or_default().push(thread);
+        }
+    }
+
+    fn add_marker(&mut self, event: Event, marked: Marked) {
+        let (own_tid, time) = (event.header.tid, event.header.time);
+        match marked {
+            Marked::Point { name } => self.add(own_tid, time, Happening::Visits { name }),
+            Marked::Range { name, tid, start, .. } => {
+                self.add(tid, start, Happening::Enters { name });
+                self.add(own_tid, time, Happening::Leaves { name });
+            }
+        }
+    }
+
+    fn add_join(&mut self, call: Event, done: Event) -> Option<()> {
+        self.index
+            .function(call.header.code)
+            .filter(|function| function.name.contains("join") && done.word(1) as u32 == 0)?;
+        let namesakes = self.by_handle.get(&(call.header.pid, call.argument(0)))?;
+        let other = *namesakes[..namesakes
+            .partition_point(|&thread| self.index.threads[thread].began < call.header.time)]
+            .last()?;
+        self.add(done.header.tid, done.header.time, Happening::Joins { other });
+        Some(())
+    }
+
+    fn add_wait(&mut self, event: Event) -> Option<()> {
+        let (wait, header, index) = (event.wait()?, event.header, self.index);
+        let (state, address) = (u32::from(header.code), wait.address);
+        if state == state::RUNNABLE {
+            self.add(header.tid, header.time, Happening::Preempted { ns: wait.duration });
+            return Some(());
+        }
+        let (blocked, woken) =
+            (header.time.checked_sub(wait.duration)?, header.time.checked_sub(wait.runnable)?);
+        let primitive = state::is_futex(state).then(|| {
+            *self.primitives.entry((header.pid, address, wait.place)).or_insert_with(|| {
+                index.primitive(header.pid, address, wait.place, state == state::LOCK)
+            })
+        });
+        let (bond, awaited) = match (primitive, state) {
+            (Some(lock), _) if lock.is_lock() => (Bond::OneWay, Awaited::Lock(header.pid, address)),
+            (Some(Primitive::Barrier), _) => (Bond::Barrier, Awaited::Other),
+            (Some(Primitive::Join), _) | (_, state::SLEEP) => (Bond::OneWay, Awaited::Other),
+            (_, state::GPU) => (Bond::OneWay, Awaited::Gpu),
+            (_, state::IO) if wait.waker == 0 => (Bond::OneWay, Awaited::Io),
+            _ => (Bond::Queue, Awaited::Other),
+        };
+        let waker = index.thread_at(wait.waker, woken);
+        self.add(header.tid, blocked, Happening::Blocks { address });
+        self.add(
+            header.tid,
+            woken,
+            Happening::Wakes { blocked, runnable_ns: wait.runnable, waker, bond, awaited, address },
+        );
+        Some(())
+    }
+}

@@ -1,0 +1,133 @@
+//! The delay ledger of Coz and rocprofiler-systems, run over a recording instead of a program.
+//!
+//! They imitate a speedup by pausing every other thread, and a thread's local delay says how much
+//! of that it has been excused. Here nothing is paused: the local delay is the time that the thread
+//! would have saved, its credit. One ledger keeps `N` speedups side by side.
+//! docs/causal.md sets each operation beside its counterpart.
+
+/// Nanoseconds, for each speedup.
+pub type Credit<const N: usize> = [f64; N];
+
+pub struct Ledger<const N: usize> {
+    local: Vec<Credit<N>>,
+    blocked_since: Vec<u64>,
+    global: Credit<N>,
+}
+
+fn combine<const N: usize>(into: &mut Credit<N>, other: Credit<N>, rule: impl Fn(f64, f64) -> f64) {
+    into.iter_mut().zip(other).for_each(|(own, other)| *own = rule(*own, other));
+}
+
+// Unlike `f64::min`, these need not think of NaN, and so become one instruction.
+fn lesser(a: f64, b: f64) -> f64 {
+    if a < b { a } else { b }
+}
+
+fn greater(a: f64, b: f64) -> f64 {
+    if a > b { a } else { b }
+}
+
+impl<const N: usize> Ledger<N> {
+    pub fn new(threads: usize) -> Self {
+        Self { local: vec![[0.0; N]; threads], blocked_since: vec![0; threads], global: [0.0; N] }
+    }
+
+    pub fn local(&self, thread: usize) -> Credit<N> {
+        self.local[thread]
+    }
+
+    /// The most that any thread has saved since `baseline` was the global delay.
+    pub fn total_delay(&self, baseline: Credit<N>) -> Credit<N> {
+        std::array::from_fn(|lane| self.global[lane] - baseline[lane])
+    }
+
+    /// The thread has run in the candidate, and saved this much.
+    pub fn process(&mut self, thread: usize, saved: Credit<N>) {
+        combine(&mut self.local[thread], saved, |own, saved| own + saved);
+        combine(&mut self.global, self.local[thread], greater);
+    }
+
+    pub fn preblock(&mut self, thread: usize, time: u64) {
+        self.blocked_since[thread] = time;
+    }
+
+    /// The thread resumes when its waker would have woken it, or at once if that would have been
+    /// before it blocked. After a timer or a device, the credit stays as it was.
+    pub fn postblock(&mut self, thread: usize, waker: Option<usize>, time: u64) {
+        if let Some(waker) = waker {
+            self.credit(thread, waker, time.saturating_sub(self.blocked_since[thread]) as f64);
+        }
+    }
+
+    /// The thread takes another's credit, as far as the time that it had to spare allows.
+    pub fn credit(&mut self, thread: usize, from: usize, spare_ns: f64) {
+        let theirs = self.local[from];
+        combine(&mut self.local[thread], theirs, |own, theirs| lesser(own + spare_ns, theirs));
+    }
+
+    /// The thread cannot get further ahead of another than this, as at a barrier or a full queue.
+    pub fn hold_back(&mut self, thread: usize, by: usize, lead_ns: f64) {
+        let theirs = self.local[by];
+        combine(&mut self.local[thread], theirs, |own, theirs| lesser(own, theirs + lead_ns));
+    }
+
+    pub fn inherit(&mut self, child: usize, parent: usize) {
+        self.local[child] = self.local[parent];
+    }
+
+    /// Levels every credit at the start of a window, and gives the global delay.
+    pub fn sync(&mut self) -> Credit<N> {
+        self.local.fill(self.global);
+        self.global
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        /// Simulates the faster program on its own clocks, and compares. Each step has a thread
+        /// work, perhaps in the candidate, and then wait for another.
+        #[test]
+        fn credits_equal_the_time_that_a_faster_program_saves(steps in prop::collection::vec((0..4usize, 0..4usize, 0..1000u64, any::<bool>()), 0..60)) {
+            const SPEEDUPS: [f64; 3] = [0.0, 0.25, 1.0];
+            let (mut ledger, mut real, mut faster) = (Ledger::<3>::new(4), [0u64; 4], [[0.0f64; 3]; 4]);
+            for (thread, other, work, in_candidate) in steps {
+                let saved = SPEEDUPS.map(|speedup| if in_candidate { speedup * work as f64 } else { 0.0 });
+                ledger.process(thread, saved);
+                real[thread] += work;
+                faster[thread] = std::array::from_fn(|lane| faster[thread][lane] + work as f64 - saved[lane]);
+                if real[other] >= real[thread] {
+                    ledger.preblock(thread, real[thread]);
+                    ledger.postblock(thread, Some(other), real[other]);
+                } else {
+                    ledger.hold_back(thread, other, (real[thread] - real[other]) as f64);
+                }
+                real[thread] = real[thread].max(real[other]);
+                faster[thread] = std::array::from_fn(|lane| faster[thread][lane].max(faster[other][lane]));
+
+                let [none, some, all] = ledger.local(thread);
+                prop_assert_eq!([none, some, all], faster[thread].map(|time| real[thread] as f64 - time));
+                prop_assert!(none == 0.0 && some <= all && all <= ledger.total_delay([0.0; 3])[2]);
+            }
+            let baseline = ledger.sync();
+            prop_assert!((0..4).all(|thread| ledger.local(thread) == baseline) && ledger.total_delay(baseline) == [0.0; 3]);
+        }
+    }
+
+    #[test]
+    fn a_timer_forgives_nothing_and_a_child_inherits() {
+        let mut ledger = Ledger::<1>::new(3);
+        ledger.process(0, [30.0]);
+        ledger.preblock(1, 0);
+        ledger.postblock(1, None, 100);
+        ledger.inherit(2, 0);
+        assert_eq!([0, 1, 2].map(|thread| ledger.local(thread)), [[30.0], [0.0], [30.0]]);
+    }
+}

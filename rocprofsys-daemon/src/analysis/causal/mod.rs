@@ -1,0 +1,271 @@
+//! Causal profiles: what the job would gain if one part of it were faster.
+//!
+//! The recording becomes a [`history`], that a [`script`] of operations on the [`ledger`], and each
+//! candidate is one [`replay`] of the script. The target is never paused or signalled.
+
+mod candidates;
+mod history;
+mod ledger;
+mod replay;
+mod script;
+
+use anyhow::Result;
+use candidates::{Candidate, Kind};
+use history::{Bond, Happening, History};
+use itertools::Itertools;
+use rayon::prelude::*;
+use replay::{Goal, Outcome, replay};
+use rocprofsys_common::event::kind;
+use rocprofsys_proto::{self as proto, CausalProfile, CausalRequest, CurvePoint};
+use rustc_hash::FxHashMap;
+use script::{Activity, Cast, Script};
+
+use super::index::Index;
+use super::primitive::{Primitive, polled};
+use crate::recording::Recording;
+use crate::refusal::refuse;
+use crate::text::{count, duration, some_of};
+
+const STEP: u32 = 5;
+const POINTS: usize = 20;
+/// Less than this for making a candidate take no time at all is within the noise.
+const NO_GAIN_PERCENT: f64 = 4.0;
+const MIN_VISITS: usize = 10;
+/// What a replay cannot know, such as caches and clock speeds: a share of the gain, and a floor.
+const MODEL_ERROR: (f64, f64) = (0.05, 0.01);
+
+pub fn profile(recording: &Recording, request: &CausalRequest) -> Result<CausalProfile> {
+    let index = &Index::new(recording);
+    let without_figures = |reason: String| CausalProfile { reason, ..CausalProfile::default() };
+    if !index.had_domain("sched") || !index.had_domain("sample") {
+        return Ok(without_figures(
+            "The session recorded no scheduler events or samples. Start one with --causal.".into(),
+        ));
+    }
+    let history = History::read(recording, index);
+    let script = write_script(index, &history);
+    let lost =
+        [kind::WAIT, kind::PLAIN_CALL, kind::CALL].map(|kind| index.lost(kind)).iter().sum::<u64>()
+            + history.damaged_blocks as u64;
+    // A lost sample only widens the bounds, until so many are that the rest may be biased.
+    if lost > 0 || index.lost(kind::SAMPLE) * 10 > script.samples.len() as u64 {
+        let lost = count(lost + index.lost(kind::SAMPLE), "event");
+        return Ok(without_figures(format!(
+            "The recording lacks {lost}, so it cannot be replayed. Record for less time, or raise session.ring or lower session.sample_hz."
+        )));
+    }
+    let (goal, mut profile) = match find_goal(index, &history, request) {
+        Ok(found) => found,
+        Err(reason) => {
+            return Ok(CausalProfile {
+                suggestions: candidates::repeating(index, &script),
+                ..without_figures(reason)
+            });
+        }
+    };
+    let candidates = candidates::choose(index, &script, &history.names, &request.candidate);
+    if !request.candidate.is_empty() {
+        add_credits(index, &script, goal, &candidates, request, &mut profile)?;
+    }
+    profile.candidates =
+        candidates.par_iter().map(|candidate| describe(index, &script, goal, candidate)).collect();
+    // Of candidates that gain alike, the smallest is the most exact advice.
+    profile
+        .candidates
+        .sort_by_key(|candidate| (-(area(candidate) * 2.0).round() as i64, candidate.samples));
+    if profile.candidates.is_empty() {
+        profile.reason = format!(
+            "Only {} fell in the target, too few for any figure. Record for longer.",
+            count(script.samples.len(), "CPU sample")
+        );
+    }
+    Ok(profile)
+}
+
+/// The mean gain over the speedups that one can hope for.
+fn area(candidate: &proto::Candidate) -> f64 {
+    candidate.curve[..=POINTS / 2].iter().map(|point| point.program_speedup).sum::<f64>()
+        / (POINTS / 2) as f64
+}
+
+fn write_script(index: &Index, history: &History) -> Script {
+    let activity = |&stack: &u32| match polled(&index.functions_in(stack)) {
+        Some(Primitive::HsaSignal) => (stack, Activity::AwaitingGpu),
+        Some(Primitive::Spin) => (stack, Activity::Polling(Bond::OneWay)),
+        Some(_) => (stack, Activity::Polling(Bond::Barrier)),
+        None => (stack, Activity::Work),
+    };
+    let activities: FxHashMap<_, _> = index.facts.stacks.keys().map(activity).collect();
+    // Threads that last are each their own kind, since one routine may give them different work.
+    let is_brief = |thread: &proto::ThreadFact| {
+        index.end_of(thread).saturating_sub(thread.began) * 4 < index.duration()
+    };
+    let cast = Cast {
+        routines: (0..)
+            .zip(&index.threads)
+            .map(|(own, thread)| if is_brief(thread) { !thread.start_routine } else { own })
+            .collect(),
+        is_process: index.threads.iter().map(|thread| thread.tid == thread.pid).collect(),
+        sample_period_ns: index.origin.sample_period_ns,
+        activity: &|stack| activities.get(&stack).copied().unwrap_or(Activity::Work),
+    };
+    script::write(&history.steps, &cast)
+}
+
+/// What to measure, or why nothing can be.
+fn find_goal(
+    index: &Index,
+    history: &History,
+    request: &CausalRequest,
+) -> Result<(Goal, CausalProfile), String> {
+    let visits = history.steps.iter().filter_map(|step| match step.happening {
+        Happening::Visits { name } if !request.latency => Some(((name, true), step.time)),
+        Happening::Leaves { name } => Some(((name, false), step.time)),
+        _ => None,
+    });
+    let points = visits.into_group_map();
+    let asked_for = index
+        .origin
+        .progress
+        .first()
+        .filter(|_| request.progress.is_empty() && !request.latency)
+        .unwrap_or(&request.progress);
+    let eligible = points
+        .iter()
+        .filter(|((name, _), _)| asked_for.is_empty() || history.names[*name] == *asked_for);
+    let profile = |measure: &str, progress: &str, visits: usize, elapsed_ns| CausalProfile {
+        measure: measure.into(),
+        progress: progress.into(),
+        visits: visits as u64,
+        elapsed_ns,
+        ..Default::default()
+    };
+    match eligible.max_by_key(|((name, is_point), times)| (times.len() >= MIN_VISITS, *is_point, times.len(), *name)) {
+        Some((&(name, _), times)) if times.len() >= MIN_VISITS => {
+            let (goal, measure) = if request.latency { (Goal::Latency(name), "latency") } else { (Goal::Throughput(name), "throughput") };
+            Ok((goal, profile(measure, &history.names[name], times.len(), times[times.len() - 1] - times[0])))
+        }
+        _ if asked_for.is_empty() && !request.latency && index.origin.launched && index.threads.first().is_some_and(|main| main.ended != 0) => {
+            // The launcher held the program at first, which no speedup would change.
+            let elapsed_ns = index.threads[0].ended.saturating_sub(index.facts.released.max(index.origin.started));
+            Ok((Goal::EndToEnd { thread: 0, elapsed_ns }, profile("end_to_end", "", 1, elapsed_ns)))
+        }
+        Some((&(name, _), times)) => {
+            let (name, times, window) = (&history.names[name], count(times.len(), "time"), duration(index.duration()));
+            Err(format!("The window was too short: `{name}` was reached only {times} in {window}, and {MIN_VISITS} are needed. Record for longer."))
+        }
+        None if !asked_for.is_empty() => {
+            let others = points.keys().map(|(name, _)| format!("`{}`", history.names[*name])).sorted().collect_vec();
+            let advice = if others.is_empty() { "Choose one that the job calls for each unit of work.".into() } else { format!("These were: {}.", some_of(others, 8)) };
+            Err(format!("The progress point `{asked_for}` was never reached in {}. {advice}", duration(index.duration())))
+        }
+        None if request.latency => Err("The recording has no marker range whose latency could be predicted.".into()),
+        None => Err("The recording has no progress point. Record again with --progress and a function that is called once for each unit of work.".into()),
+    }
+}
+
+fn add_credits(
+    index: &Index,
+    script: &Script,
+    goal: Goal,
+    candidates: &[Candidate],
+    request: &CausalRequest,
+    profile: &mut CausalProfile,
+) -> Result<()> {
+    let Some(candidate) = candidates.iter().find(|candidate| candidate.name == request.candidate)
+    else {
+        refuse!(
+            NotFound,
+            "no candidate {:?} has enough samples; `causal` lists those that do",
+            request.candidate
+        );
+    };
+    if !(0.0..=100.0).contains(&request.speedup) {
+        refuse!(Invalid, "the speedup must be from 0 to 100");
+    }
+    let Outcome { ledger, total_delay: [total_delay], .. } =
+        replay(script, &candidate.faster, goal, [request.speedup / 100.0], true, index.origin.cpus);
+    let credit = |(position, thread): (usize, &&proto::ThreadFact)| proto::Credit {
+        tid: thread.tid,
+        name: thread.name.clone(),
+        credit_ns: ledger.local(position)[0] as u64,
+    };
+    (profile.credits, profile.total_delay_ns) =
+        (index.threads.iter().enumerate().map(credit).collect(), total_delay as u64);
+    Ok(())
+}
+
+fn describe(index: &Index, script: &Script, goal: Goal, candidate: &Candidate) -> proto::Candidate {
+    let speedups: [f64; POINTS] =
+        std::array::from_fn(|step| f64::from((step as u32 + 1) * STEP) / 100.0);
+    let [bounded, unbounded] = [true, false].map(|bounded| {
+        replay(script, &candidate.faster, goal, speedups, bounded, index.origin.cpus)
+    });
+    let samples = candidate.faster.samples.iter().filter(|&&inside| inside).count();
+    // Two standard errors of the candidate's share of the samples.
+    let noise = if samples == 0 {
+        0.0
+    } else {
+        2.0 * ((1.0 - samples as f64 / script.samples.len() as f64) / samples as f64).sqrt()
+    };
+    let percent = |share: f64| (share * 1000.0).round() / 10.0;
+    let point = |lane: usize| {
+        let (gain, most) = (bounded.gain[lane], unbounded.gain[lane].max(bounded.gain[lane]));
+        let margin = |gain: f64| gain * noise.hypot(MODEL_ERROR.0) + MODEL_ERROR.1;
+        // Only holds that made someone wait are seen, so a lock's gain may be up to its speedup.
+        let high = if candidate.kind == Kind::Lock {
+            (most * 2.0).min(speedups[lane]).max(most)
+        } else {
+            most
+        };
+        CurvePoint {
+            speedup: (lane as u32 + 1) * STEP,
+            program_speedup: percent(gain),
+            low: percent(gain - margin(gain)),
+            high: percent((high + margin(high)).min(1.0)),
+        }
+    };
+    let curve = [CurvePoint::default()].into_iter().chain((0..POINTS).map(point)).collect_vec();
+    let most = curve[POINTS].program_speedup;
+    let nearly_all =
+        curve.iter().find(|point| point.program_speedup >= most * 0.9).map(|point| point.speedup);
+    let flattens_at =
+        if most < NO_GAIN_PERCENT { Some(0) } else { nearly_all.filter(|&speedup| speedup <= 75) };
+    let limited_by = match flattens_at {
+        Some(_) if bounded.out_of_cpus => format!("the {}", count(index.origin.cpus, "CPU")),
+        Some(_) => obstacle(index, script, candidate, &bounded.blame).unwrap_or_default(),
+        None => String::new(),
+    };
+    let kind = format!("{:?}", candidate.kind).to_lowercase();
+    proto::Candidate {
+        name: candidate.name.clone(),
+        kind,
+        samples: samples as u64,
+        curve,
+        flattens_at,
+        limited_by,
+    }
+}
+
+/// The other work of the threads that held the rest back.
+fn obstacle(
+    index: &Index,
+    script: &Script,
+    candidate: &Candidate,
+    blame: &[f64],
+) -> Option<String> {
+    let per_sample = |thread: usize| blame[thread] / script.running_ns[thread].max(1.0);
+    let others = script.samples.iter().zip(&candidate.faster.samples).filter(|(sample, inside)| {
+        !**inside && !matches!(sample.activity, Activity::Polling(_)) && blame[sample.thread] > 0.0
+    });
+    let weights = others
+        .filter_map(|(sample, _)| {
+            Some((&index.frames(sample.stack).next()?.function, per_sample(sample.thread)))
+        })
+        .into_grouping_map()
+        .sum();
+    weights
+        .into_iter()
+        .max_by(|a, b| a.1.total_cmp(&b.1))
+        .map(|(function, _)| format!("`{function}`"))
+}

@@ -1,0 +1,41 @@
+//! Our costs beside the peers', measured in turn in one run. `cargo xtask bench [ROW...]`.
+
+mod causal;
+mod commands;
+mod fleet;
+mod measure;
+mod overhead;
+
+const ROWS: [(&str, fn()); 12] = [
+    ("default", overhead::default_session),
+    ("programs", overhead::real_programs),
+    ("per-sleep", overhead::per_sleep),
+    ("bystanders", overhead::bystanders),
+    ("per-call", overhead::per_call),
+    ("recording", commands::recording_and_export),
+    ("start", commands::start_to_report),
+    ("snapshot", commands::snapshot),
+    ("scale", commands::scale),
+    ("causal", causal::accuracy_and_cost),
+    ("monitor", fleet::monitor),
+    ("fleet", fleet::query),
+];
+
+fn main() {
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    let names = ROWS.map(|(name, _)| name);
+    assert!(
+        wanted.iter().all(|name| names.contains(&name.as_str())),
+        "the rows are {}",
+        names.join(", ")
+    );
+    measure::isolate();
+    println!("Each figure is a median, with the least and the most in brackets.");
+    for (name, row) in ROWS
+        .into_iter()
+        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
+    {
+        println!("\n== {name}");
+        row();
+    }
+}

@@ -1,0 +1,207 @@
+// Threaded programs whose true causal profile can be measured.
+//
+//   cc -O2 -g -pthread shapes.c -o shapes
+//   ./shapes SHAPE SECONDS [REGION PERCENT]
+//
+// Each shape calls progress_point() once per unit of work and prints its rate.
+// REGION (a or b) and PERCENT really remove that share of work_a or work_b, so
+// the true program speedup is 1 - rate_before / rate_after.
+// For Coz, add -DWITH_COZ -gdwarf-4 -gno-variable-location-views -ldl.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+#ifdef WITH_COZ
+#include <coz.h>
+#else
+#define COZ_PROGRESS
+#endif
+
+static double scale_a = 1, scale_b = 1;
+static atomic_long visits;
+
+// One unit is roughly a microsecond of dependent multiplies.
+#define BURN(units) \
+    for (unsigned long n = (units) * 800, x = 3; n; n--) { x = x * x + 1; __asm__ volatile("" : "+r"(x)); }
+
+__attribute__((noipa)) void work_a(long units) { BURN(units * scale_a) }
+__attribute__((noipa)) void work_b(long units) { BURN(units * scale_b) }
+__attribute__((noipa)) void progress_point(void) { visits++; COZ_PROGRESS; }
+
+typedef void *(*body)(void *);
+
+static pthread_t spawn(body run) {
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, run, NULL)) abort();
+    return thread;
+}
+
+// race: fork two threads and join both. Speeding up a helps until b is the slower.
+static void *race_a(void *unused) { work_a(10000); return unused; }
+static void *race_b(void *unused) { work_b(8000); return unused; }
+static void *race(void *unused) {
+    for (;;) {
+        pthread_t a = spawn(race_a), b = spawn(race_b);
+        pthread_join(a, NULL);
+        pthread_join(b, NULL);
+        progress_point();
+    }
+    return unused;
+}
+
+// barrier: two threads of unequal work meet after every step.
+static pthread_barrier_t step;
+static void *barrier_b(void *unused) {
+    for (;;) { work_b(2800); pthread_barrier_wait(&step); }
+    return unused;
+}
+static void *barrier(void *unused) {
+    pthread_barrier_init(&step, NULL, 2);
+    spawn(barrier_b);
+    for (;;) { work_a(4000); pthread_barrier_wait(&step); progress_point(); }
+    return unused;
+}
+
+// pipeline: a fast producer (a) feeds a slow consumer (b) through a bounded queue.
+static pthread_mutex_t guard = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static int queued;
+static void move_item(int blocked_at, int change) {
+    pthread_mutex_lock(&guard);
+    while (queued == blocked_at) pthread_cond_wait(&changed, &guard);
+    queued += change;
+    pthread_mutex_unlock(&guard);
+    pthread_cond_signal(&changed);
+}
+static void *producer(void *unused) {
+    for (;;) { work_a(1200); move_item(4, +1); }
+    return unused;
+}
+static void *pipeline(void *unused) {
+    spawn(producer);
+    for (;;) { move_item(0, -1); work_b(2000); progress_point(); }
+    return unused;
+}
+
+// lock: two threads do a inside one mutex and b outside it.
+static void *locker(void *unused) {
+    for (;;) {
+        pthread_mutex_lock(&guard);
+        work_a(2000);
+        pthread_mutex_unlock(&guard);
+        work_b(1200);
+        progress_point();
+    }
+    return unused;
+}
+static void *lock(void *unused) { spawn(locker); return locker(unused); }
+
+// io: one thread works (a), then sleeps; a busy thread (b) is irrelevant to progress.
+static void *bystander(void *unused) {
+    for (;;) work_b(1000);
+    return unused;
+}
+static void *io(void *unused) {
+    spawn(bystander);
+    for (;;) { work_a(2000); usleep(2000); progress_point(); }
+    return unused;
+}
+
+// crowd: a barrier of six threads, more than there are cores. Half do a and half do b.
+static void *crowd_member(void *role) {
+    for (;;) {
+        if ((long)role % 2) work_b(2000); else work_a(3000);
+        if (pthread_barrier_wait(&step) == PTHREAD_BARRIER_SERIAL_THREAD) progress_point();
+    }
+    return role;
+}
+static void *crowd(void *unused) {
+    pthread_barrier_init(&step, NULL, 6);
+    for (long role = 1; role < 6; role++) pthread_create(&(pthread_t){0}, NULL, crowd_member, (void *)role);
+    return crowd_member(unused);
+}
+
+// pool: independent workers, far more than there are cores.
+static void *pool_worker(void *unused) {
+    for (;;) { work_a(1500); work_b(500); progress_point(); }
+    return unused;
+}
+static void *pool(void *unused) {
+    for (int i = 1; i < (getenv("WORKERS") ? atoi(getenv("WORKERS")) : 8); i++) spawn(pool_worker);
+    return pool_worker(unused);
+}
+
+// processes: a child (a) answers its parent's requests over pipes, while the parent does b.
+static void *processes(void *unused) {
+    int requests[2], replies[2];
+    char byte = 0;
+    if (pipe(requests) || pipe(replies)) abort();
+    if (!fork()) {
+        close(requests[1]);
+        while (read(requests[0], &byte, 1) == 1) { work_a(3000); if (write(replies[1], &byte, 1) != 1) break; }
+        _exit(0);
+    }
+    while (write(requests[1], &byte, 1) == 1) {
+        work_b(1800);
+        if (read(replies[0], &byte, 1) != 1) abort();
+        progress_point();
+    }
+    return unused;
+}
+
+// spin: like barrier, but the threads spin until the other has arrived.
+static atomic_long arrivals;
+__attribute__((noipa)) static void spin_until_both(long round) {
+    for (arrivals++; arrivals < 2 * round;) __builtin_ia32_pause();
+}
+static void *spin_b(void *unused) {
+    for (long round = 1;; round++) { work_b(3000); spin_until_both(round); }
+    return unused;
+}
+static void *spin(void *unused) {
+    spawn(spin_b);
+    for (long round = 1;; round++) { work_a(5000); spin_until_both(round); progress_point(); }
+    return unused;
+}
+
+// phases: a serial part (a), then a part that two new threads share (b).
+static void *phase_b(void *unused) { work_b(3000); return unused; }
+static void *phases(void *unused) {
+    for (;;) {
+        work_a(2000);
+        pthread_t first = spawn(phase_b), second = spawn(phase_b);
+        pthread_join(first, NULL);
+        pthread_join(second, NULL);
+        progress_point();
+    }
+    return unused;
+}
+
+static const struct { const char *name; body run; } shapes[] = {
+    {"race", race}, {"barrier", barrier}, {"pipeline", pipeline}, {"lock", lock}, {"io", io},
+    {"crowd", crowd}, {"pool", pool}, {"processes", processes}, {"spin", spin}, {"phases", phases},
+};
+
+static double now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec + t.tv_nsec / 1e9;
+}
+
+int main(int argc, char **argv) {
+    if (argc == 5) *(argv[3][0] == 'a' ? &scale_a : &scale_b) = 1 - atof(argv[4]) / 100;
+    for (size_t i = 0; (argc == 3 || argc == 5) && i < sizeof shapes / sizeof *shapes; i++) {
+        if (strcmp(argv[1], shapes[i].name)) continue;
+        double start = now();
+        spawn(shapes[i].run);
+        while (now() - start < atof(argv[2])) usleep(50000);
+        printf("%.2f visits/s\n", visits / (now() - start));
+        return 0;
+    }
+    fprintf(stderr, "usage: shapes SHAPE SECONDS [a|b PERCENT]\n");
+    return 2;
+}
