@@ -19,6 +19,7 @@ record! {
         pub task_cpu_ns: u32,
         pub task_sleeps: u32,
         pub task_handle: u32,
+        pub task_seccomp_mode: u32,
         pub task_ids: u32,
         pub task_signal: u32,
         pub task_cred: u32,

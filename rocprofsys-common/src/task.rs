@@ -78,6 +78,7 @@ record! {
         /// The thread pointer, which glibc and musl use as the `pthread_t`.
         pub handle: u64,
         pub name: [u8; 16],
+        pub seccomp_mode: u64,
         pub registers: Registers,
         pub syscall: Syscall,
         pub clock: Clock,

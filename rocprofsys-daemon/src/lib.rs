@@ -10,6 +10,7 @@ pub mod catalog;
 pub mod config;
 pub mod ctl;
 pub mod export;
+mod mount;
 pub mod probe;
 pub mod program;
 pub mod recording;

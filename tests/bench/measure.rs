@@ -93,8 +93,9 @@ impl Peer {
         );
         let mut command = Command::new("bpftrace");
         let mut child = command
-            .args(["-B", "none", "-p", &pid.to_string(), "-e", &script])
+            .args(["--unsafe", "-B", "none", "-p", &pid.to_string(), "-e", &script])
             .stdout(Stdio::piped())
+            .stderr(Stdio::null())
             .spawn()
             .unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);

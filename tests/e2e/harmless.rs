@@ -37,6 +37,30 @@ fn targets_that_fork_throw_cancel_switch_fibers_and_use_seccomp_survive_many_ses
     }
 }
 
+#[test]
+fn a_library_rebuilt_in_place_does_not_get_the_old_ones_probes() {
+    let daemon = Daemon::start();
+    let script = r#"cp "$1/libstub.so" "$0"; export LD_PRELOAD="$0"
+        exec sh -c 'echo ready; read _; exec env -u LD_PRELOAD sh -c "cp $1/libimpostor.so $0; $1/loader early $0; :"' "$0" "$1""#;
+    let mut job = Workload::spawn(
+        std::process::Command::new("sh")
+            .args(["-c", script])
+            .arg(daemon.path("library.so"))
+            .arg(rocprofsys_tests::WORKLOADS),
+    );
+    let session = daemon.attach(&job, "--domain hsa_core,hsa_amd_ext,marker");
+    job.nudge();
+    assert_eq!(job.read_line(), "ready");
+    rocprofsys_tests::eventually("the new probes", || {
+        session.report()["gaps"].mentions("library.so").then_some(())
+    });
+    assert_eq!(job.step()["status"], 0x1000);
+    assert_eq!(
+        session.stop()["calls"].with("function", "hsa_init")["results"],
+        json!({"HSA_STATUS_ERROR": 5})
+    );
+}
+
 /// Field case 8.
 #[test]
 fn what_is_given_up_for_a_seccomp_filter_is_named() {

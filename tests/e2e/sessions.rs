@@ -42,6 +42,10 @@ fn set_changes_a_live_session_and_its_probes() {
     (job.step(), job.step());
     session.json("set --domain mutex:lock --domain cond");
     job.step();
+    session.json("set --domain wait");
+    eventually("every trap to go", || {
+        job.breakpoints_in("pthread_mutex_lock").is_empty().then_some(())
+    });
     let report = session.stop();
     assert_eq!(
         ["pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_signal"]

@@ -108,11 +108,14 @@ fn one_long_hold_outranks_many_short_ones() {
 
 #[test]
 fn a_condition_wait_is_not_part_of_the_hold() {
-    let (said, report) =
-        Daemon::start().trace(&mut Workload::start("waits holds"), "--domain mutex,cond");
-    let lock = report["locks"].with("name", "guard");
-    assert_eq!(lock["acquisitions"], 8);
-    assert_close(&lock["hold_ns"], &said["elapsed_ns"], 10);
+    let daemon = Daemon::start();
+    for (domains, acquisitions) in [("mutex,cond", 8), ("mutex", 4)] {
+        let (said, report) =
+            daemon.trace(&mut Workload::start("waits holds"), &format!("--domain {domains}"));
+        let lock = report["locks"].with("name", "guard");
+        assert_eq!(lock["acquisitions"], acquisitions);
+        assert_close(&lock["hold_ns"], &said["elapsed_ns"], 10);
+    }
 }
 
 #[test]

@@ -45,6 +45,16 @@ enum Task {
 }
 
 fn main() -> Result<()> {
+    // `cargo run` describes this package in the environment. A build script that watches those
+    // variables would rebuild whenever cargo is run from here and then from a shell.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| {
+        ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
+    }) {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::remove_var(name) };
+    }
     let sh = &Shell::new()?;
     let caller_directory = sh.current_dir();
     sh.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));

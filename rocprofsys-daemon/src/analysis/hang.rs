@@ -282,14 +282,7 @@ fn ownerless(process: &[&ThreadState]) -> Option<Finding> {
             );
             finding("deadlock", text, tids)
         }
-        ([], true) => {
-            let text = format!(
-                "Every thread of process {pid} is blocked with no timeout, so only a signal can wake it: {}.",
-                list(&stuck)
-            );
-            finding("suspected_deadlock", text, stuck.iter().map(|thread| thread.tid).collect())
-        }
-        _ if distinct >= 2 => {
+        _ if distinct >= 2 && process.iter().all(|thread| thread.state != "running") => {
             let text = format!(
                 "Possible deadlock: {}. These locks record no owner, so check whether each thread holds the other's.",
                 list(&on_locks)

@@ -1,6 +1,6 @@
 //! How often each lock was taken and how long it was held, from the lock domains' calls.
 
-use rocprofsys_common::event::Wait;
+use rocprofsys_common::event::{Header, Wait};
 use rocprofsys_common::filter::domain;
 use rocprofsys_proto::Function;
 use rustc_hash::FxHashMap;
@@ -23,8 +23,15 @@ enum Action {
 pub struct Held {
     pub kind: Primitive,
     pub acquisitions: u64,
-    pub total_ns: u64,
-    pub max_ns: u64,
+    /// The total and the longest, once a hold has been seen to end.
+    pub ns: Option<(u64, u64)>,
+}
+
+impl Held {
+    fn add(&mut self, ns: u64) {
+        let (total, longest) = self.ns.unwrap_or_default();
+        self.ns = Some((total + ns, longest.max(ns)));
+    }
 }
 
 pub struct Holds {
@@ -35,6 +42,8 @@ pub struct Holds {
     taken: FxHashMap<(u32, u64), (u64, u32)>,
     /// The lock that each thread last began to take.
     taking: FxHashMap<u32, u64>,
+    /// By place.
+    is_condition: FxHashMap<u64, bool>,
 }
 
 fn action(function: &Function) -> Option<(Primitive, Action)> {
@@ -66,6 +75,7 @@ impl Holds {
             locks: FxHashMap::default(),
             taken: FxHashMap::default(),
             taking: FxHashMap::default(),
+            is_condition: FxHashMap::default(),
         }
     }
 
@@ -95,15 +105,26 @@ impl Holds {
         }
     }
 
-    pub fn waited(&mut self, event: Event, wait: &Wait) {
-        let tid = event.header.tid;
+    pub fn waited(&mut self, index: &Index, event: Event, wait: &Wait) {
+        let Header { pid, tid, time, .. } = *event.header;
+        // Without the cond domain, only its sleep shows that a condition wait let go of a mutex.
+        if let Some(&lock) = self.taking.get(&tid)
+            && let Some((since, 1)) = self.taken.get_mut(&(tid, lock))
+            && *self.is_condition.entry(wait.place).or_insert_with(|| {
+                index.primitive(pid, wait.address, wait.place, false) == Primitive::Condition
+            })
+        {
+            let held_ns =
+                time.saturating_sub(wait.duration).saturating_sub(std::mem::replace(since, time));
+            self.locks.entry((pid, lock)).and_modify(|held| held.add(held_ns));
+        }
         if let Some(&lock) = self
             .taking
             .get(&tid)
             .filter(|&&lock| lock == wait.address || lock == Primitive::Rwlock.object(wait.address))
             && let Some((since, 1)) = self.taken.get_mut(&(tid, lock))
         {
-            *since = event.header.time;
+            *since = time;
         }
     }
 
@@ -111,7 +132,7 @@ impl Holds {
         let header = event.header;
         self.locks
             .entry((header.pid, lock))
-            .or_insert(Held { kind, acquisitions: 0, total_ns: 0, max_ns: 0 })
+            .or_insert(Held { kind, acquisitions: 0, ns: None })
             .acquisitions += 1;
         self.taken.entry((header.tid, lock)).or_insert((header.time, 0)).1 += 1;
         self.taking.insert(header.tid, lock);
@@ -128,8 +149,7 @@ impl Holds {
         if taken.get().1 == 0
             && let Some(held) = self.locks.get_mut(&(header.pid, lock))
         {
-            let ns = header.time.saturating_sub(taken.remove().0);
-            (held.total_ns, held.max_ns) = (held.total_ns + ns, held.max_ns.max(ns));
+            held.add(header.time.saturating_sub(taken.remove().0));
         }
     }
 }

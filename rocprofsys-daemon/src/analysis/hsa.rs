@@ -30,7 +30,9 @@ struct Waits {
     timeouts: u64,
     time: Waited,
     longest_ns: u64,
-    in_progress: bool,
+    /// The longest run that had to retry, and the longest still going at the end.
+    retried_ns: u64,
+    ongoing_ns: Option<u64>,
 }
 
 /// Process, signal and call site.
@@ -180,7 +182,8 @@ impl<'a> Hsa<'a> {
                 .sum();
             let asleep = finished
                 + if is_sleep(thread.state) { until.saturating_sub(thread.since) } else { 0 };
-            self.wait(function, call, until, asleep, false).in_progress = true;
+            let (waits, run_ns) = self.wait(function, call, until, asleep, false);
+            waits.ongoing_ns = waits.ongoing_ns.max(Some(run_ns));
             range.hsa_wait_ns += until.saturating_sub(call.header.time);
         }
     }
@@ -192,7 +195,7 @@ impl<'a> Hsa<'a> {
         end: u64,
         asleep_by_end: u64,
         timed_out: bool,
-    ) -> &mut Waits {
+    ) -> (&mut Waits, u64) {
         let (header, entry) =
             (call.header, call.call().copied().unwrap_or(zerocopy::FromZeros::new_zeroed()));
         let first_of_many =
@@ -218,7 +221,8 @@ impl<'a> Hsa<'a> {
         waits.tids.insert(header.tid);
         (waits.calls, waits.timeouts, waits.longest_ns) =
             (waits.calls + 1, waits.timeouts + u64::from(timed_out), waits.longest_ns.max(run_ns));
-        waits
+        waits.retried_ns = waits.retried_ns.max(earlier.map_or(0, |_| run_ns));
+        (waits, run_ns)
     }
 
     fn copy(&mut self, direction: &'static str, bytes: u64, range: &mut Range) {
@@ -237,28 +241,38 @@ impl<'a> Hsa<'a> {
     pub fn finish(mut self) -> (proto::Hsa, Vec<Finding>) {
         let (index, split) = (self.index, self.index.had_domain("wait"));
         // The end can also fall in the moment between two retries.
-        for (key, ..) in
+        for &(key, run_ns, _) in
             self.retries.values().filter(|(_, _, end)| end + STALLED_NS / 100 > index.facts.until)
         {
-            self.waits.entry(*key).and_modify(|waits| waits.in_progress = true);
+            self.waits
+                .entry(key)
+                .and_modify(|waits| waits.ongoing_ns = waits.ongoing_ns.max(Some(run_ns)));
         }
-        let describe = |((pid, signal, caller), waits): (WaitKey, Waits)| SignalWait {
+        let describe = |(&(pid, signal, caller), waits): (&WaitKey, &Waits)| SignalWait {
             pid,
             signal: hex(signal),
             call_site: index.code_name(pid, caller),
-            tids: waits.tids.into_iter().collect(),
+            tids: waits.tids.iter().copied().collect(),
             calls: waits.calls,
             timeouts: waits.timeouts,
             total_ns: waits.time.total_ns,
             asleep_ns: split.then_some(waits.time.asleep_ns),
             spinning_ns: split.then_some(waits.time.total_ns - waits.time.asleep_ns),
             longest_ns: waits.longest_ns,
-            in_progress: waits.in_progress,
+            in_progress: waits.ongoing_ns.is_some(),
         };
-        let waits =
-            self.waits.into_iter().map(describe).sorted_by_key(|wait| !wait.total_ns).collect_vec();
-        let findings =
-            waits.iter().filter_map(|wait| stall(wait, index.duration())).take(5).collect();
+        let described = self
+            .waits
+            .iter()
+            .map(|entry| (describe(entry), entry.1))
+            .sorted_by_key(|(wait, _)| !wait.total_ns)
+            .collect_vec();
+        let findings = described
+            .iter()
+            .filter_map(|(wait, runs)| stall(wait, runs, index.duration()))
+            .take(5)
+            .collect();
+        let waits = described.into_iter().map(|(wait, _)| wait).collect();
         let copies =
             self.copies.into_iter().map(|((direction, size_class_bytes), (count, bytes))| Copies {
                 direction: direction.into(),
@@ -293,25 +307,27 @@ fn has_timed_out(function: &Function, call: Event, result: u64) -> bool {
     }
 }
 
-/// Waiting for the GPU is what a healthy job does. Waiting long for one signal is not.
-fn stall(wait: &SignalWait, session_ns: u64) -> Option<Finding> {
-    let fills_the_session =
-        wait.in_progress && wait.longest_ns >= (session_ns / 2).max(STALLED_NS / 10);
-    let is_stalled = fills_the_session
-        || wait.longest_ns >= STALLED_NS && (wait.in_progress || wait.timeouts > 0);
+/// Waiting for the GPU is what a healthy job does. One long run of waits for a signal is not.
+fn stall(wait: &SignalWait, runs: &Waits, session_ns: u64) -> Option<Finding> {
+    let long_enough = (session_ns / 2).clamp(STALLED_NS / 10, STALLED_NS);
+    let (verb, run_ns) = match runs.ongoing_ns.filter(|&ns| ns >= long_enough) {
+        Some(ns) => ("is still waiting, after", ns),
+        None => ("waited", Some(runs.retried_ns).filter(|&ns| ns >= STALLED_NS)?),
+    };
     let manner = match wait.spinning_ns {
         Some(spinning) if spinning * 2 > wait.total_ns => " It spins, so it looks busy.",
         Some(_) => " It sleeps meanwhile.",
         None => "",
     };
-    let (verb, retries) = (
-        if wait.in_progress { "is still waiting, after" } else { "waited" },
-        text::count(wait.calls, "call"),
-    );
-    let (tids, total) = (text::some_of(&wait.tids, 4), text::duration(wait.total_ns));
+    let retries = if wait.timeouts > 0 {
+        format!(", with {}", text::count(wait.timeouts, "timeout"))
+    } else {
+        String::new()
+    };
+    let (tids, time, SignalWait { signal, call_site, .. }) =
+        (text::some_of(&wait.tids, 4), text::duration(run_ns), wait);
     let text = format!(
-        "Thread {tids} {verb} {total} over {retries}, for HSA signal {} in {}.{manner}",
-        wait.signal, wait.call_site
+        "Thread {tids} {verb} {time}, for HSA signal {signal} in {call_site}{retries}.{manner}"
     );
-    is_stalled.then(|| finding("hsa_wait", text, wait.tids.clone()))
+    Some(finding("hsa_wait", text, wait.tids.clone()))
 }

@@ -17,6 +17,7 @@ pub struct Index<'a> {
     by_tid: FxHashMap<u32, Vec<usize>>,
     names: FxHashMap<(u32, u64), &'a Name>,
     places: FxHashMap<u64, Vec<&'a PlaceSeen>>,
+    futex_places: FxHashMap<(u32, u64), u64>,
 }
 
 impl<'a> Index<'a> {
@@ -32,7 +33,9 @@ impl<'a> Index<'a> {
             .for_each(|(index, thread)| by_tid.entry(thread.tid).or_default().push(index));
         facts.places.iter().for_each(|seen| places.entry(seen.place).or_default().push(seen));
         let names = facts.names.iter().map(|name| ((name.pid, name.address), name)).collect();
-        Self { facts, origin: recording.origin(), threads, by_tid, names, places }
+        let futex_places =
+            facts.places.iter().map(|seen| ((seen.pid, seen.address), seen.place)).collect();
+        Self { facts, origin: recording.origin(), threads, by_tid, names, places, futex_places }
     }
 
     pub fn since_start(&self, time: u64) -> u64 {
@@ -109,6 +112,11 @@ impl<'a> Index<'a> {
     /// The stacks that were found at a place where a thread waited or woke another.
     pub fn seen_at(&self, place: u64) -> &[&'a PlaceSeen] {
         self.places.get(&place).map_or(&[], Vec::as_slice)
+    }
+
+    /// A place where some thread waited on a futex, or 0.
+    pub fn any_place_of(&self, pid: u32, address: u64) -> u64 {
+        self.futex_places.get(&(pid, address)).copied().unwrap_or(0)
     }
 
     /// What a wait at a place was for, as far as its stacks and its futex tell.

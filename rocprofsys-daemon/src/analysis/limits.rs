@@ -47,7 +47,7 @@ pub fn sentences(index: &Index, report: &Report, shortfall: Shortfall) -> Vec<St
     }
     if shortfall.damaged_bytes > 0 && report.state != "running" {
         said.push(format!(
-            "The last {} of the file are cut short or damaged.",
+            "{} of the file are cut short or damaged, and left out.",
             bytes(shortfall.damaged_bytes)
         ));
     }
@@ -145,6 +145,19 @@ pub fn sentences(index: &Index, report: &Report, shortfall: Shortfall) -> Vec<St
     let absent = report.domains.iter().filter(has_functions).filter(is_absent).join(", ");
     if !absent.is_empty() {
         said.push(format!("No mapped file has the functions of {absent}."));
+    }
+    if let unchecked @ 1.. = report.numa.as_ref().map_or(0, |numa| numa.unchecked_pages) {
+        said.push(format!(
+            "Whether move_pages moved {} is not known: only a call's first 1024 are checked.",
+            count(unchecked, "page")
+        ));
+    }
+    let has_ranks = report
+        .processes
+        .iter()
+        .any(|process| process.workload.as_ref().is_some_and(|workload| workload.rank.is_some()));
+    if has_ranks && !index.had_domain("mpi") && !index.had_domain("rccl") {
+        said.push("A rank that polls inside MPI or RCCL looks busy. To tell that from work, use --domain wait,mpi or --domain wait,rccl.".into());
     }
     if shortfall.unreturned_calls > 0 {
         said.push(format!("No return was seen for {}: still running, or left by an exception, a cancellation or an exit.", count(shortfall.unreturned_calls, "call")));

@@ -235,8 +235,27 @@ impl<'a> Locks<'a> {
                 Primitive::of(&self.snapshot[&tid].stack, lock_shaped, variable)
             }
             Some(Source::Place(place)) => self.index.primitive(pid, address, place, lock_shaped),
-            None => self.index.primitive(pid, address, 0, lock_shaped),
+            None => self.index.primitive(
+                pid,
+                address,
+                self.index.any_place_of(pid, address),
+                lock_shaped,
+            ),
         };
+        // Python's locks are semaphores. One is a lock if those who wait for it also release it.
+        let both = futex
+            .waiters
+            .threads
+            .iter()
+            .filter(|(thread, _)| futex.holders.threads.contains_key(thread))
+            .map(|(_, sum)| sum.ns)
+            .collect_vec();
+        if kind == Primitive::Semaphore
+            && both.len() >= 2
+            && both.iter().sum::<u64>() * 10 >= futex.total.ns * 8
+        {
+            return Primitive::Mutex;
+        }
         holds
             .locks
             .get(&(pid, address))
@@ -246,6 +265,7 @@ impl<'a> Locks<'a> {
 
     pub fn finish(&mut self, holds: &Holds) -> (Vec<Lock>, Vec<Finding>) {
         self.add_the_rest();
+        let has_all_calls = !self.index.lost_calls_or_returns();
         let mut objects: BTreeMap<(u32, u64), (Primitive, Vec<(u64, Futex)>)> = BTreeMap::new();
         let mut gils = FxHashMap::default();
         for ((pid, address), futex) in
@@ -269,9 +289,9 @@ impl<'a> Locks<'a> {
             let mut lock = self.describe(pid, object, kind, &futexes);
             if let Some(held) = holds.locks.get(&(pid, object)) {
                 // A missing unlock would make one hold of two.
-                let if_sound = |ns| (!self.index.lost_calls_or_returns()).then_some(ns);
+                let (total, longest) = held.ns.filter(|_| has_all_calls).unzip();
                 (lock.acquisitions, lock.hold_ns, lock.hold_max_ns) =
-                    (Some(held.acquisitions), if_sound(held.total_ns), if_sound(held.max_ns));
+                    (Some(held.acquisitions), total, longest);
             }
             let finding = kind.is_lock().then(|| self.contention(&lock, &futexes)).flatten();
             let rank = (
@@ -438,7 +458,11 @@ impl<'a> Locks<'a> {
             .map(|&thread| self.index.threads[thread])
             .map(|thread| self.index.end_of(thread).saturating_sub(thread.began))
             .collect_vec();
-        let percent = text::share(lock.wait_ns, lifetimes.iter().sum()).min(100.0);
+        let percent = text::share(
+            lock.wait_ns,
+            lifetimes.iter().copied().reduce(u64::saturating_add).unwrap_or(self.index.duration()),
+        )
+        .min(100.0);
         let (title, users, waited) = (
             title(&lock.kind, &lock.name, &lock.address),
             text::count(lifetimes.len(), "thread"),

@@ -140,6 +140,22 @@ impl<'a> Markers<'a> {
         self.pushed.values().flatten().map(|opened| (opened.tid, opened.name, opened.start))
     }
 
+    /// Counts the ranges that a hang, or the session's end, left open.
+    pub fn close_the_rest(&mut self) {
+        for opened in self.pushed.values().flatten().chain(self.started.values().flatten()) {
+            let thread = self
+                .index
+                .thread_at(opened.tid, opened.start)
+                .map(|thread| self.index.threads[thread]);
+            let (end, range) = (
+                thread.map_or(opened.start, |thread| self.index.end_of(thread)),
+                &mut self.ranges[opened.name],
+            );
+            (range.count, range.total_ns) =
+                (range.count + 1, range.total_ns + end.saturating_sub(opened.start));
+        }
+    }
+
     fn open(&mut self, call: Event, action: Action) -> Option<Opened> {
         let function = self.index.function(call.header.code)?;
         let mut text = if action == Action::Visit {

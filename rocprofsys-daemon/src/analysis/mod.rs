@@ -51,7 +51,7 @@ pub fn report(recording: &Recording, running: bool) -> Report {
             markers.call(event);
         } else if let Some(wait) = event.wait() {
             locks.waited(event, wait);
-            holds.waited(event, wait);
+            holds.waited(index, event, wait);
         } else if event.header.kind == kind::RETURN {
             for open in pairing.returned(event) {
                 let (call, range) = (open.event(), markers.current(open.event().header.tid));
@@ -65,15 +65,18 @@ pub fn report(recording: &Recording, running: bool) -> Report {
             numa.migrated(event, &pairing);
         }
     });
-    // Where a return may have been lost, an open call is no sign of a wait in progress.
-    for thread in
-        index.threads.iter().filter(|thread| thread.ended == 0 && index.lost(kind::RETURN) == 0)
-    {
+    // Where a return may have been missed, an open call is no sign of a wait in progress.
+    let has_all_returns = index.lost(kind::RETURN) == 0 && damaged_blocks == 0;
+    for thread in index.threads.iter().filter(|thread| thread.ended == 0 && has_all_returns) {
         let range = markers.current(thread.tid);
-        pairing
+        for open in pairing
             .around(thread.pid, thread.tid)
-            .for_each(|open| hsa.unfinished(open.event(), thread, &mut markers.ranges[range]));
+            .filter(|open| open.event().header.time > facts.detached)
+        {
+            hsa.unfinished(open.event(), thread, &mut markers.ranges[range]);
+        }
     }
+    markers.close_the_rest();
 
     let (lock_table, contention) = locks.finish(&holds);
     let threads = threads::describe(index, &locks.explained, &hsa.waited);
@@ -95,7 +98,8 @@ pub fn report(recording: &Recording, running: bool) -> Report {
         .collect_vec();
     let is_hung = |found: &Finding| {
         hangs.iter().any(|hang| {
-            hang.kind != "hsa_wait" && hang.tids.iter().any(|tid| found.tids.contains(tid))
+            ["deadlock", "orphaned_lock"].contains(&hang.kind.as_str())
+                && hang.tids.iter().any(|tid| found.tids.contains(tid))
         })
     };
     let contention = contention.into_iter().filter(|found| !is_hung(found)).collect_vec();
@@ -158,7 +162,7 @@ pub fn report(recording: &Recording, running: bool) -> Report {
             .unwrap_or_default(),
         ..Report::default()
     };
-    report.findings.extend(ranks::straggler([&report].into_iter()));
+    report.findings.extend(ranks::stragglers([&report].into_iter()));
     let shortfall = Shortfall {
         damaged_bytes: recording.damaged_bytes,
         damaged_blocks,

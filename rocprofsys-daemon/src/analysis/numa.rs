@@ -22,6 +22,7 @@ pub struct Numa<'a> {
     /// By process, cause and nodes: pages moved and failed.
     migrations: BTreeMap<(u32, String, String), (u64, u64)>,
     page_failures: BTreeMap<String, u64>,
+    unchecked_pages: u64,
 }
 
 impl<'a> Numa<'a> {
@@ -31,6 +32,7 @@ impl<'a> Numa<'a> {
             policies: BTreeMap::new(),
             migrations: BTreeMap::new(),
             page_failures: BTreeMap::new(),
+            unchecked_pages: 0,
         }
     }
 
@@ -59,12 +61,7 @@ impl<'a> Numa<'a> {
                         ))
                         .or_default() += 1;
                 }
-                if let unseen @ 1.. = call.argument(1).saturating_sub(2 * OUTPUT_WORDS as u64) {
-                    *self
-                        .page_failures
-                        .entry(format!("unknown: past the first {} of a call", 2 * OUTPUT_WORDS))
-                        .or_default() += unseen;
-                }
+                self.unchecked_pages += call.argument(1).saturating_sub(2 * OUTPUT_WORDS as u64);
             }
             _ => {}
         }
@@ -155,6 +152,7 @@ impl<'a> Numa<'a> {
                 .collect(),
             placements,
             page_failures: self.page_failures,
+            unchecked_pages: self.unchecked_pages,
         };
         (numa, findings)
     }

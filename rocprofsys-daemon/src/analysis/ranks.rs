@@ -11,7 +11,13 @@ use crate::text::{count, duration, share, some_of};
 const STRAGGLER_RATIO: f64 = 1.3;
 
 fn identify(host: &str, process: &Process) -> Option<RankId> {
-    Some(RankId { host: host.into(), pid: process.pid, rank: process.workload.as_ref()?.rank? })
+    let workload = process.workload.as_ref()?;
+    Some(RankId {
+        host: host.into(),
+        pid: process.pid,
+        rank: workload.rank?,
+        job: workload.job.clone(),
+    })
 }
 
 /// A rank's helpers inherit its environment, so the rank is its first process that is no mere
@@ -22,9 +28,7 @@ fn ranks<'a>(
     weight: impl Fn(&Process) -> u64,
 ) -> Vec<(RankId, &'a Process)> {
     let ranked = processes.iter().filter_map(|process| Some((identify(host, process)?, process)));
-    let by_rank = ranked.into_group_map_by(|(id, process)| {
-        (process.workload.as_ref().map(|workload| workload.job.clone()), id.rank)
-    });
+    let by_rank = ranked.into_group_map_by(|(id, _)| (id.job.clone(), id.rank));
     by_rank
         .into_values()
         .filter_map(|same| same.into_iter().max_by_key(|(id, process)| (weight(process), !id.pid)))
@@ -37,7 +41,7 @@ fn name(id: &RankId) -> String {
 }
 
 /// The healthy ranks wait the most, so the straggler is the one that is busy while they wait.
-pub fn straggler<'a>(reports: impl Iterator<Item = &'a Report>) -> Option<Finding> {
+pub fn stragglers<'a>(reports: impl Iterator<Item = &'a Report>) -> Vec<Finding> {
     let busy_ns = |process: &Process| {
         process
             .time
@@ -51,6 +55,15 @@ pub fn straggler<'a>(reports: impl Iterator<Item = &'a Report>) -> Option<Findin
             (share(busy_ns(process), report.duration_ns), id, process, report.duration_ns)
         }));
     }
+    let jobs = loads.into_iter().into_group_map_by(|(_, id, ..)| id.job.clone());
+    jobs.into_iter()
+        .sorted_by(|a, b| a.0.cmp(&b.0))
+        .filter_map(|(_, loads)| straggler(loads))
+        .collect()
+}
+
+/// Each rank of one job has its busy share, and the length of its session.
+fn straggler(mut loads: Vec<(f64, RankId, &Process, u64)>) -> Option<Finding> {
     loads.sort_by(|a, b| a.0.total_cmp(&b.0));
     let ((most, id, process, ns), others) = loads.split_last()?;
     let typical = others.get(others.len() / 2)?.0;
@@ -117,7 +130,7 @@ pub fn groups<'a>(
     };
     let groups = states
         .into_iter()
-        .into_group_map_by(|(_, main)| key(main))
+        .into_group_map_by(|(id, main)| (id.job.clone(), key(main)))
         .into_values()
         .map(describe)
         .sorted_by_key(|group| (!group.ranks.len(), group.ranks[0].rank))
@@ -130,7 +143,8 @@ pub fn groups<'a>(
             .unwrap_or_default()
     };
     let odd = |group: &RankGroup| {
-        let (most, odd_ones) = (&groups[0], some_of(group.ranks.iter().map(name), 4));
+        let most = groups.iter().find(|other| other.ranks[0].job == group.ranks[0].job)?;
+        let odd_ones = some_of(group.ranks.iter().map(name), 4);
         let text = format!(
             "The odd one out is {odd_ones}, {}, while {} are {}.",
             doing(group),

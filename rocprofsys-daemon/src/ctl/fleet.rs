@@ -212,7 +212,15 @@ impl Fleet {
             Command::Status => each!(get_status, Empty {}).print(output, terminal::status),
             Command::List => each!(list, Empty {}).print(output, terminal::sessions),
             Command::Domains => each!(get_domains, Empty {}).print(output, terminal::domains),
-            Command::Doctor => each!(doctor, Empty {}).print(output, terminal::checkup),
+            Command::Doctor => {
+                let answers = each!(doctor, Empty {});
+                let failed = answers
+                    .hosts
+                    .iter()
+                    .flat_map(|host| &host.answer.checks)
+                    .any(|check| check.status == "failed");
+                answers.print(output, terminal::checkup).map(|code| code | u8::from(failed))
+            }
             Command::Agents { topology: None } => {
                 each!(get_agents, Empty {}).print(output, terminal::agents)
             }
@@ -238,7 +246,7 @@ impl Fleet {
                     true => self
                         .collect_reports(started, options, interrupted)
                         .await
-                        .print(output, |_| String::new()),
+                        .print(output, terminal::caveats),
                     false => started.print(output, |reply| format!("session {}", reply.session)),
                 }
             }
@@ -268,7 +276,7 @@ impl Fleet {
             .ask_each(sessions, |mut client, id| async move { ask(client.stop(id)).await })
             .await;
         answers.unreachable.splice(0..0, started.unreachable);
-        let straggler = ranks::straggler(answers.hosts.iter().map(|host| &host.answer));
+        let straggler = ranks::stragglers(answers.hosts.iter().map(|host| &host.answer));
         answers.conclude(straggler, |report: &Report| &report.findings);
         answers
     }

@@ -12,13 +12,17 @@ use aya::programs::ProgramFd;
 use aya::programs::tp_btf::BtfTracePointLink;
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
+use rocprofsys_common::access::Client;
 use rocprofsys_common::control::{MAX_PIDS, MAX_SESSIONS};
 
-use super::object::{Kernel, SMALLEST, mount_privately, take_map, tracepoint};
+use super::object::{Kernel, SMALLEST, take_map, tracepoint};
+use crate::mount::mount_privately;
 use crate::refusal::refuse;
 
 /// The kernel follows 32 tail calls, and a context switch involves two processes.
 const SESSIONS_PER_PROCESS: u32 = 16;
+/// Of that limit and of the slots, so that users cannot lock root out.
+const KEPT_FOR_ROOT: u32 = 4;
 /// For each tracepoint: its name, and the suffix of its programs' names.
 pub const HOOKS: [(&str, &str); 2] = [("sched_switch", "switch"), ("sched_waking", "waking")];
 
@@ -40,6 +44,8 @@ struct State {
 pub struct Slot {
     dispatcher: Arc<Dispatcher>,
     index: u32,
+    /// How far below each limit this client must stay.
+    margin: u32,
 }
 
 impl Dispatcher {
@@ -72,18 +78,23 @@ impl Dispatcher {
 }
 
 impl Slot {
-    pub fn take() -> Result<Self> {
+    pub fn take(client: Client) -> Result<Self> {
+        let margin = if client.is_root() { 0 } else { KEPT_FOR_ROOT };
         let dispatcher = Dispatcher::shared()?;
         let index = {
             let mut state = dispatcher.state.lock();
             let index = state.taken.trailing_ones();
-            if index == MAX_SESSIONS {
-                refuse!(OverLimit, "this host already has {MAX_SESSIONS} sessions; stop one first");
+            if state.taken.count_ones() + margin >= MAX_SESSIONS {
+                refuse!(
+                    OverLimit,
+                    "this host already has {} sessions; stop one first",
+                    state.taken.count_ones()
+                );
             }
             state.taken |= 1 << index;
             index
         };
-        let slot = Self { dispatcher, index };
+        let slot = Self { dispatcher, index, margin };
         slot.listen(None)?;
         Ok(slot)
     }
@@ -105,11 +116,10 @@ impl Slot {
 
     pub fn add_member(&self, pid: u32) -> Result<()> {
         let word = &self.dispatcher.members()[pid as usize];
-        if (word.load(Ordering::SeqCst) & !self.bit()).count_ones() >= SESSIONS_PER_PROCESS {
-            refuse!(
-                OverLimit,
-                "process {pid} is already in {SESSIONS_PER_PROCESS} sessions; stop one first"
-            );
+        if (word.load(Ordering::SeqCst) & !self.bit()).count_ones() + self.margin
+            >= SESSIONS_PER_PROCESS
+        {
+            refuse!(OverLimit, "process {pid} is already in too many sessions; stop one first");
         }
         word.fetch_or(self.bit(), Ordering::SeqCst);
         Ok(())

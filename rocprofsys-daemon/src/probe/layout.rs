@@ -23,6 +23,7 @@ pub fn read() -> Result<Layout> {
         task_cpu_ns: at("task_struct.se.sum_exec_runtime")?,
         task_sleeps: at("task_struct.nvcsw")?,
         task_handle: at("task_struct.thread.fsbase")?,
+        task_seccomp_mode: at("task_struct.seccomp.mode").unwrap_or(ABSENT),
         task_ids: at("task_struct.thread_pid")?,
         task_signal: at("task_struct.signal")?,
         task_cred: at("task_struct.real_cred")?,

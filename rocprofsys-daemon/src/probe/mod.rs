@@ -4,6 +4,7 @@ mod dispatcher;
 pub mod doctor;
 pub mod janitor;
 mod layout;
+mod lease;
 mod object;
 mod ring;
 mod tracefs;
@@ -90,7 +91,7 @@ impl Probes {
     pub fn load(client: Client, purpose: Purpose) -> Result<(Self, Rings)> {
         const MIB: u32 = 1 << 20;
         prepare()?;
-        let (slot, kernel) = (Slot::take()?, Kernel::get()?);
+        let (slot, kernel) = (Slot::take(client)?, Kernel::get()?);
         let mut sizes = SMALLEST;
         let [events, notices, stacks, thread_table, sites, in_flight, lock_totals] = &mut sizes;
         match purpose {

@@ -8,7 +8,6 @@ use aya::maps::Map;
 use aya::programs::BtfTracePoint;
 use aya::{Btf, Ebpf, EbpfLoader};
 use parking_lot::Mutex;
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::layout;
@@ -71,18 +70,6 @@ impl Kernel {
         }
         loader.load(OBJECT).context("cannot create the BPF maps")
     }
-}
-
-/// Mounts a kernel file system where only this descriptor reaches it, so the host's mounts stay
-/// as they are.
-pub fn mount_privately(kind: &str) -> Result<OwnedFd> {
-    let mount = || {
-        let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-        rustix::mount::fsconfig_create(&context)?;
-        rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
-    };
-    mount()
-        .with_context(|| format!("cannot mount {kind}, which takes root and a kernel that has it"))
 }
 
 pub fn take_map<T: TryFrom<Map, Error = aya::maps::MapError>>(

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 use rustix::fs::{Mode, OFlags};
 
-use super::object::mount_privately;
+use crate::mount::mount_privately;
 
 const GROUP_PREFIX: &str = "rocprofsys_";
 

@@ -16,6 +16,7 @@ use aya_obj::generated::{
 use itertools::Itertools;
 use parking_lot::Mutex;
 
+use super::lease::Lease;
 use super::tracefs::Definition;
 pub use super::tracefs::{is_same_file, sweep};
 
@@ -47,6 +48,7 @@ pub struct Group {
     link: OnceLock<OwnedFd>,
     registration: Option<Registration>,
     cookie: u64,
+    leases: Vec<Lease>,
 }
 
 /// Keeps a group's breakpoints in one process, and in the tasks that its thread makes from now on.
@@ -61,10 +63,19 @@ impl Registration {
             file.metadata().map(|m| [m.dev(), m.ino(), m.ctime_nsec() as u64, offset])
         };
         let sites: Vec<_> = files.iter().map(identify).try_collect()?;
-        let sites = (returns, sites.into_iter().sorted().collect());
+        let sites: Sites = (returns, sites.into_iter().sorted().collect());
         if let Some(spare) = POOL.lock().spare.extract_if(.., |spare| spare.sites == sites).next() {
             return Ok(spare);
         }
+        // The kernel remembers a site's instruction for as long as any event has it.
+        let is_outdated =
+            |old: &[u64; 4]| sites.1.iter().any(|new| old[..2] == new[..2] && old[2] != new[2]);
+        let outdated = POOL
+            .lock()
+            .spare
+            .extract_if(.., |spare| spare.sites.1.iter().any(is_outdated))
+            .collect_vec();
+        drop(outdated);
         let definition = Definition::new(if returns { 'r' } else { 'p' }, files)
             .context("cannot define the uprobes")?;
         let event_id = definition.event_id()?;
@@ -85,9 +96,20 @@ impl Group {
         returns: bool,
         cookie: u64,
     ) -> Result<Arc<Self>> {
-        let registration = Some(Registration::obtain(sites.into_iter().collect(), returns)?);
+        let sites = Vec::from_iter(sites);
+        let leases = sites
+            .iter()
+            .map(|(file, _)| *file)
+            .unique_by(|file| file.as_raw_fd())
+            .flat_map(Lease::take)
+            .collect();
+        let registration = Some(Registration::obtain(sites, returns)?);
         POOL.lock().in_use += 1;
-        Ok(Arc::new(Self { link: OnceLock::new(), registration, cookie }))
+        Ok(Arc::new(Self { link: OnceLock::new(), registration, cookie, leases }))
+    }
+
+    pub fn has_a_writer_waiting(&self) -> bool {
+        self.leases.iter().any(Lease::is_wanted_back)
     }
 
     pub(super) fn anchor(self: &Arc<Self>, tid: u32, program: BorrowedFd) -> Result<Anchor> {

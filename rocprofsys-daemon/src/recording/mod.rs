@@ -78,7 +78,7 @@ impl Writer {
 
 pub struct Recording {
     pub facts: Facts,
-    /// Bytes at the end that are not a whole, sound frame.
+    /// Bytes that are not part of a whole, sound frame.
     pub damaged_bytes: u64,
     file: File,
     /// The offset and length of each block of events.
@@ -122,6 +122,7 @@ impl Recording {
         );
 
         let (mut facts, mut blocks, mut offset) = (Facts::default(), Vec::new(), PREAMBLE_BYTES);
+        let mut skipped = 0;
         let mut header = [0; FRAME_HEADER_BYTES as usize];
         for _ in 0..most {
             let Ok(()) = reader.read_exact(&mut header) else { break };
@@ -131,7 +132,7 @@ impl Recording {
             let mut merge = || anyhow::Ok(facts.merge(unpack(&file, start, length)?.as_slice())?);
             match kind {
                 _ if start + length as u64 > size => break,
-                FACTS if merge().is_ok() => {}
+                FACTS => skipped += merge().map_or(length as u64, |()| 0),
                 EVENTS => blocks.push((start, length)),
                 _ => break,
             }
@@ -141,7 +142,7 @@ impl Recording {
         ensure!(facts.origin.is_some(), "it was cut short or damaged before its first record");
         Ok(Self {
             facts,
-            damaged_bytes: size - offset,
+            damaged_bytes: size - offset + skipped,
             file,
             blocks,
             progress: Box::new(|_, _| {}),

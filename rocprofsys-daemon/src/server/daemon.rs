@@ -25,6 +25,8 @@ use crate::target::{Library, Selector};
 
 /// More of a user's requests wait their turn, so that one user cannot take every thread.
 const REQUESTS_AT_ONCE: usize = 4;
+const FETCHES_AT_ONCE: usize = 8;
+const CONNECTIONS: usize = 128;
 /// After this long without use, a user's helpers and open files are let go.
 const IDLE: Duration = Duration::from_secs(30);
 const MINUTE: Duration = Duration::from_secs(60);
@@ -38,11 +40,19 @@ pub struct Peer {
     pub may_trace: bool,
 }
 
+#[derive(Clone)]
+pub struct Allowances {
+    pub turns: Arc<Semaphore>,
+    pub fetches: Arc<Semaphore>,
+    /// On the Unix socket.
+    pub connections: Arc<Semaphore>,
+}
+
 struct User {
     library: Option<Arc<Library>>,
     attaches: VecDeque<Instant>,
     last_attach: Instant,
-    turns: Arc<Semaphore>,
+    allowances: Allowances,
     /// Held through a start, so that the count of sessions cannot be outrun.
     starting: Arc<Mutex<()>>,
 }
@@ -92,14 +102,18 @@ impl Daemon {
             library: None,
             attaches: VecDeque::new(),
             last_attach: Instant::now(),
-            turns: Arc::new(Semaphore::new(REQUESTS_AT_ONCE)),
+            allowances: Allowances {
+                turns: Semaphore::new(REQUESTS_AT_ONCE).into(),
+                fetches: Semaphore::new(FETCHES_AT_ONCE).into(),
+                connections: Semaphore::new(CONNECTIONS).into(),
+            },
             starting: Arc::default(),
         };
         act(self.users.lock().entry(client.uid).or_insert_with(new))
     }
 
-    pub fn turns(&self, client: Client) -> Arc<Semaphore> {
-        self.with_user(client, |user| user.turns.clone())
+    pub fn allowances(&self, client: Client) -> Allowances {
+        self.with_user(client, |user| user.allowances.clone())
     }
 
     pub fn release_idle_helpers(&self) {

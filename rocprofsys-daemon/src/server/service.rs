@@ -15,7 +15,7 @@ use tonic_reflection::server::Builder;
 use super::daemon::{Daemon, Peer};
 use super::watch;
 use crate::catalog::Catalog;
-use crate::refusal::Refusal;
+use crate::refusal::{Refusal, refuse};
 
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 64;
@@ -72,7 +72,7 @@ impl Service {
         Out: Send + 'static,
     {
         let (daemon, peer) = (self.0.clone(), self.peer(&request)?);
-        let turn = daemon.turns(peer.client).acquire_owned().await;
+        let turn = daemon.allowances(peer.client).turns.acquire_owned().await;
         let done = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             work(&daemon, peer, request.into_inner())
@@ -146,10 +146,14 @@ impl Tracer for Service {
 
     async fn fetch(&self, request: Request<SessionId>) -> Reply<Self::FetchStream> {
         self.handle(request, |daemon, peer, id| {
+            let Ok(allowance) = daemon.allowances(peer.client).fetches.try_acquire_owned() else {
+                refuse!(OverLimit, "you are already fetching too many recordings; let one finish");
+            };
             let file = daemon.file(peer.client, id.session)?;
             let (total_bytes, (sender, receiver)) =
                 (file.metadata()?.len(), tokio::sync::mpsc::channel(2));
             tokio::spawn(async move {
+                let _allowance = allowance;
                 for offset in (0..total_bytes).step_by(CHUNK_BYTES as usize) {
                     let mut data = vec![0; CHUNK_BYTES.min(total_bytes - offset) as usize];
                     let read =

@@ -27,6 +27,7 @@ pub struct Attacher {
     /// By a number that is never reused.
     groups: BTreeMap<u64, Attached>,
     next_number: u64,
+    pub last_detach: u64,
     /// Who last had each part of the table. A group's probes still read it until it has closed.
     tenants: HashMap<u32, Weak<Group>>,
 }
@@ -62,19 +63,30 @@ impl Attacher {
         self.groups.is_empty()
     }
 
-    pub fn is_crowded(&self) -> bool {
+    /// Whether it should let go of the files that no process maps any more.
+    pub fn needs_pruning(&self) -> bool {
         self.groups.len() > MAX_GROUPS as usize * 3 / 4
+            || self.groups.values().any(|attached| attached.group.has_a_writer_waiting())
+    }
+
+    /// Takes the breakpoints of groups that have gone out of a process.
+    pub fn release(&self, anchors: &mut Anchors) {
+        janitor::drop_later(
+            anchors.held.extract_if(|number, _| !self.groups.contains_key(number)).collect_vec(),
+        );
     }
 
     /// Defines groups for the new needs, and switches off those that hold a site no longer needed.
     pub fn reconcile(&mut self, probes: &Probes, needs: &BTreeMap<Key, Need>) -> Result<()> {
         let outdated = self.groups.extract_if(.., |_, attached| {
-            !attached.sites.keys().all(|key| needs.contains_key(key))
+            attached.group.has_a_writer_waiting()
+                || !attached.sites.keys().all(|key| needs.contains_key(key))
         });
         let mut outdated = outdated.map(|(_, attached)| attached).collect_vec();
         for attached in &mut outdated {
             attached.write_sites(probes, |_, site| Site { roles: 0, ..site })?;
         }
+        self.last_detach = if outdated.is_empty() { self.last_detach } else { now() };
         janitor::drop_later(outdated);
         for attached in self.groups.values_mut() {
             attached.write_sites(probes, |key, _| needs[key].site)?;
@@ -153,11 +165,6 @@ impl Attacher {
             if !anchors.inherited.contains(number) {
                 late.extend(files);
             }
-        }
-        let released =
-            anchors.held.extract_if(|number, _| !self.groups.contains_key(number)).collect_vec();
-        if !released.is_empty() {
-            janitor::drop_later(released);
         }
         (late.into_iter().sorted().dedup().collect(), outcome)
     }

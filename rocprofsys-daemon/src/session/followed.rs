@@ -5,6 +5,8 @@ use std::sync::Arc;
 use rocprofsys_common::task::Task;
 use rocprofsys_proto as proto;
 
+use rustix::io::Errno;
+
 use super::Context;
 use super::attacher::Anchors;
 use crate::probe::{janitor, now};
@@ -99,10 +101,13 @@ impl Followed {
         self.tid = self.tid.or_else(|| {
             context.probes.tasks().ok()?.iter().find(|task| task.pid == pid).map(|task| task.tid)
         });
+        let process = Process::open(pid, self.tid?, context.client).inspect_err(|error| {
+            if let Some(&(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) = error.downcast_ref() {
+                context.note(format!("Some processes have no probes or symbols: {error}."));
+            }
+        });
         // The probes end a membership at exit, so this shows that the pid has not been reused.
-        let process = Process::open(pid, self.tid?, context.client)
-            .ok()
-            .filter(|_| context.probes.slot.has_member(pid))?;
+        let process = process.ok().filter(|_| context.probes.slot.has_member(pid))?;
         let (command, workload) = (process.command(), workload::of(&process));
         if !command.is_empty() {
             self.update(context, |fact| (fact.command, fact.workload) = (command, Some(workload)));

@@ -117,6 +117,9 @@ impl Follower {
     /// Does what is due, and says how long until more is.
     pub fn step(&mut self, context: &Context) -> Result<Duration> {
         self.read_notices(context);
+        if self.planner.is_outdated() {
+            self.replan(context);
+        }
         for pid in self
             .live()
             .filter(|pid| self.processes[pid].scan_at.is_some_and(|at| at <= now()))
@@ -186,7 +189,10 @@ impl Follower {
             .extract_if(.., |_, process| process.exited.is_some_and(|exit| exit + GRACE < start));
         janitor::drop_later(gone.collect_vec());
         self.budget.account(context, &self.threads, &self.planner.stepped);
-        if self.budget.enforce(context, &mut self.planner.shed)? || self.attacher.is_crowded() {
+        if self.budget.enforce(context, &mut self.planner.shed)?
+            || self.planner.is_outdated()
+            || self.attacher.needs_pruning()
+        {
             self.replan(context);
         }
         Ok(())
@@ -223,6 +229,10 @@ impl Follower {
 
     fn adopt(&mut self, context: &Context, tasks: &[Task]) {
         for task in tasks.iter().filter(|task| task.denial == denial::NONE) {
+            self.planner.uretprobes_allowed &= task.seccomp_mode == 0;
+            if task.clock.since == 0 {
+                context.note("Some threads are past limits.threads_per_session; their waits are not counted.".into());
+            }
             let began = task.started.max(context.origin.started);
             self.processes
                 .entry(task.pid)
@@ -266,6 +276,7 @@ impl Follower {
     }
 
     fn react(&mut self, context: &Context, kind: u64, task: &Task) {
+        self.planner.uretprobes_allowed &= task.seccomp_mode == 0;
         let forked = kind == notice::SPAWN && task.pid == task.tid;
         if forked || kind == notice::THREAD_EXIT {
             self.doubt_inheritance(
@@ -352,6 +363,8 @@ impl Follower {
             "Some functions have no probes",
             self.attacher.reconcile(&context.probes, &self.planner.needs),
         );
+        context.facts.lock().detached = self.attacher.last_detach;
+        self.processes.values_mut().for_each(|process| self.attacher.release(&mut process.anchors));
         for (pid, space) in spaces {
             self.processes.entry(pid).and_modify(|process| process.probed_until = start);
             self.anchor(context, pid, &space, start);
@@ -359,13 +372,9 @@ impl Follower {
     }
 
     fn scan(&mut self, context: &Context, pid: u32, reread: bool) {
-        let (start, allowed_uretprobes) = (now(), self.planner.uretprobes_allowed);
+        let start = now();
         let Some((space, changed)) = self.plan(context, pid, reread) else { return };
-        if allowed_uretprobes != self.planner.uretprobes_allowed
-            && self.planner.needs.keys().any(|key| key.2)
-        {
-            return self.replan(context);
-        }
+
         if changed {
             context.optional(
                 "Some functions have no probes",
@@ -383,21 +392,31 @@ impl Follower {
         reread: bool,
     ) -> Option<(std::sync::Arc<Space>, bool)> {
         let process = self.processes.get_mut(&pid)?.open(context)?;
-        let space = context.members.refresh(pid, &context.library, reread).ok()?;
+        let space = context.members.refresh(pid, &context.library, reread).map_err(|error| {
+            if process.runs_the_same_program() && process.code_size().is_some() {
+                context.note(format!("Process {pid} may lack probes and symbols: {error:#}."));
+            }
+        });
+        let space = space.ok()?;
         let uses_gpu = || space.has(|file| file.exports.iter().any(|name| name == "hsa_init"));
         if !self.selection.needs_uprobes()
             || self.selector.is_whole_host() && self.selection.is_default && !uses_gpu()
         {
             return None;
         }
-        self.planner.uretprobes_allowed &= !process.has_seccomp_filter();
         let changed = self.planner.plan(context, &process, &space);
         Some((space, changed))
     }
 
     fn anchor(&mut self, context: &Context, pid: u32, space: &Space, scanned: u64) {
         let Some(process) = self.processes.get_mut(&pid) else { return };
-        let Some(tid) = process.tid else { return };
+        // A thread id is all that the kernel takes, and planning may have outlasted the thread.
+        let Some(tid) = process
+            .tid
+            .filter(|_| context.members.process(pid).is_some_and(|opened| opened.is_traceable()))
+        else {
+            return;
+        };
         let (late, outcome) =
             self.attacher.anchor(&context.probes, &self.planner, &mut process.anchors, tid, space);
         let has_exited = |error: &anyhow::Error| {

@@ -49,6 +49,7 @@ const TICK: u64 = 400_000_000;
 /// Over all of this daemon's sessions.
 pub static LOST_EVENTS: AtomicU64 = AtomicU64::new(0);
 const PAUSE: Duration = Duration::from_millis(50);
+const STUCK: Duration = Duration::from_secs(5);
 const MAX_PROGRESS_POINTS: usize = 16;
 
 /// Who asks, and the daemon's resources for them.
@@ -278,7 +279,13 @@ impl Session {
             return;
         }
         let context = &self.context;
-        let mut follower = self.follower.state.lock();
+        let mut follower = self.follower.state.try_lock_for(STUCK).unwrap_or_else(|| {
+            // It is waiting for one of the target's files. The target must not wait with it.
+            context
+                .note("The session stopped late, so its threads' last times are missing.".into());
+            context.optional("The probes ran on", context.probes.silence());
+            self.follower.state.lock()
+        });
         self.recorder.state.lock().drain(context);
         let tasks = follower.refresh(context).map_err(|error| {
             context.note(format!("The last thread times are missing: {error:#}."))

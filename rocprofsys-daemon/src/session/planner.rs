@@ -95,6 +95,13 @@ impl Planner {
         self.same_as.clear();
     }
 
+    /// Whether a need has become unsafe since it was planned.
+    pub fn is_outdated(&self) -> bool {
+        let mut files = self.needs.values().map(|need| &need.binary).dedup_by(|a, b| a.id == b.id);
+        !self.uretprobes_allowed && self.needs.keys().any(|key| key.2)
+            || files.any(|file| file.has_changed())
+    }
+
     pub fn file_id(&self, binary: &Binary) -> u64 {
         self.same_as.get(&binary.id).map_or(binary.id, |first| first.id)
     }
@@ -129,6 +136,7 @@ impl Planner {
         module: &Module,
     ) -> Result<bool> {
         let binary = &module.binary;
+        anyhow::ensure!(!binary.has_changed(), "it was written over while it was mapped");
         self.plan_loader(context, binary)?;
         let functions = self.selected_in(context, binary)?;
         let names =

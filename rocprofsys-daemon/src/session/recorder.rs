@@ -20,6 +20,9 @@ use crate::recording::{Block, Event, Writer, events_in};
 use crate::text;
 
 const BLOCK_BYTES: usize = 1 << 20;
+/// How far past a cap the totals may take a recording, and how seldom they are written then.
+const ROOM_FOR_TOTALS: u64 = 256 << 20;
+const LONGEST_INTERVAL: u64 = 60_000_000_000;
 const BATCH_EVENTS: usize = 4096;
 const MAX_REMEMBERED_ADDRESSES: usize = 1 << 20;
 
@@ -29,8 +32,7 @@ pub struct Recorder {
     /// The bytes of all this user's recordings.
     user_bytes: Arc<AtomicU64>,
     block: Block,
-    /// Once a cap or a full disk has stopped the events: how long to wait between totals. It
-    /// doubles each time, so that they too cannot grow without bound.
+    /// Once a cap or a full disk has stopped the events: how long to wait between totals.
     stopped: Option<u64>,
     last_write: u64,
     missed: Missed,
@@ -67,9 +69,19 @@ impl Recorder {
     pub fn step(&mut self, context: &Context) -> Result<()> {
         self.drain(context);
         if now() >= self.last_write + self.stopped.unwrap_or(TICK) {
-            self.stopped = self.stopped.map(|interval| interval * 2);
+            self.stopped = self.stopped.map(|interval| (interval * 2).min(LONGEST_INTERVAL));
             // A failure is noted, and the facts wait for the next try.
             let _ = self.flush(context);
+        }
+        let limits = &context.config.limits;
+        for (used, cap) in [
+            (self.writer.bytes_written(), limits.recording),
+            (self.user_bytes.load(Ordering::Relaxed), limits.recordings_per_user),
+        ] {
+            anyhow::ensure!(
+                used < cap.0.saturating_add(ROOM_FOR_TOTALS),
+                "even its totals outgrew the cap of {cap}"
+            );
         }
         Ok(())
     }

@@ -10,6 +10,9 @@ use crate::analysis::pairing::Pairing;
 use crate::analysis::primitive::Primitive;
 use crate::recording::{Event, Recording};
 
+/// A replay takes some 200 bytes for each step. A sleep is two steps.
+pub const MAX_STEPS: usize = 6_000_000;
+
 /// What a wake-up says about the two threads.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Bond {
@@ -131,11 +134,12 @@ impl History {
 
 impl Reader<'_> {
     fn add(&mut self, tid: u32, time: u64, happening: Happening) {
-        self.steps.extend(self.index.thread_at(tid, time).map(|thread| Step {
-            time,
-            thread,
-            happening,
-        }));
+        self.steps.extend(
+            self.index
+                .thread_at(tid, time)
+                .filter(|_| self.steps.len() < MAX_STEPS)
+                .map(|thread| Step { time, thread, happening }),
+        );
     }
 
     fn add_lives(&mut self) {

@@ -11,7 +11,7 @@ mod script;
 
 use anyhow::Result;
 use candidates::{Candidate, Kind};
-use history::{Bond, Happening, History};
+use history::{Bond, Happening, History, MAX_STEPS};
 use itertools::Itertools;
 use rayon::prelude::*;
 use replay::{Goal, Outcome, replay};
@@ -43,6 +43,11 @@ pub fn profile(recording: &Recording, request: &CausalRequest) -> Result<CausalP
         ));
     }
     let history = History::read(recording, index);
+    if history.steps.len() >= MAX_STEPS {
+        return Ok(without_figures(format!(
+            "The recording has over {MAX_STEPS} steps, more than a replay takes. Record for a few seconds, with --duration."
+        )));
+    }
     let script = write_script(index, &history);
     let lost =
         [kind::WAIT, kind::PLAIN_CALL, kind::CALL].map(|kind| index.lost(kind)).iter().sum::<u64>()

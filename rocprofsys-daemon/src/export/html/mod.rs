@@ -34,7 +34,7 @@ pub fn page(report: &Report, curves: &CausalProfile) -> String {
                 p.faint { "Session " (report.session) ", " (duration(report.duration_ns)) ", " (count(report.threads.len(), "thread")) ". " (report.processes.first().map(|process| printable(&process.command)).unwrap_or_default()) }
                 h2 { "Findings" }
                 @for finding in &report.findings { p.finding { (sentence(&finding.text)) } }
-                @if report.findings.is_empty() { p.finding.calm { "No hang, contended lock, stalled HSA wait, failed call or misplacement was seen." } }
+                @if report.findings.is_empty() { p.finding.calm { (terminal::all_clear(report)) } }
                 @for advice in causal::advice(curves) { p.finding.calm { (sentence(&advice)) } }
                 (threads(report))
                 (locks(report))

@@ -12,7 +12,7 @@ pub use fleet::fleet;
 pub use host::{agents, checkup, domains, sessions, status};
 pub use inspection::inspection;
 use itertools::Itertools;
-pub use report::{lock_detail, report};
+pub use report::{all_clear, caveats, lock_detail, report};
 use rocprofsys_proto::{Event, Finding};
 pub use tables::{Table, busiest, call_table, device_tables};
 

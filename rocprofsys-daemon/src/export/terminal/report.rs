@@ -29,10 +29,7 @@ pub fn report(report: &Report, full: bool) -> String {
         report.target,
         duration(report.duration_ns)
     ));
-    page.findings(
-        &report.findings,
-        "None: no hang, contended lock, stalled HSA wait, failed call or misplacement was seen.",
-    );
+    page.findings(&report.findings, &all_clear(report));
     let changes = report.changes.iter().map(|change| {
         let [before, after] = [change.before, change.after].map(|rate| {
             format!("{rate:.*} {}", if change.unit == "/s" { 0 } else { 3 }, change.unit)
@@ -64,6 +61,39 @@ pub fn report(report: &Report, full: bool) -> String {
     }
     page.bullets("Not measured", &report.not_measured);
     page.text
+}
+
+/// What of a report still matters when it is one of many.
+pub fn caveats(report: &Report) -> String {
+    let mut page = Page::default();
+    page.bullets(
+        "Not measured",
+        report
+            .not_measured
+            .iter()
+            .filter(|note| note.contains("lost") || note.contains("--domain")),
+    );
+    page.text
+}
+
+/// Claims only what the session's domains could have shown.
+pub fn all_clear(report: &Report) -> String {
+    let looked_for = [
+        ("wait", "hang"),
+        ("wait", "contended lock"),
+        ("hsa_core", "stalled HSA wait"),
+        ("numa", "misplacement"),
+    ];
+    let seen = looked_for
+        .iter()
+        .filter(|(domain, _)| report.domains.iter().any(|on| on == domain))
+        .map(|(_, what)| what)
+        .join(", ");
+    if seen.is_empty() {
+        "None, but these domains cannot show a hang or contention.".into()
+    } else {
+        format!("None. Looked for: {seen}.")
+    }
 }
 
 fn locks(page: &mut Page, locks: &[Lock]) {

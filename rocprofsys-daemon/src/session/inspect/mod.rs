@@ -29,6 +29,7 @@ use crate::text::{from_c_string, hex};
 const SAMPLE_PERIOD_NS: u64 = 2_000_000;
 const SAMPLE_TIME: Duration = Duration::from_millis(40);
 const MAX_STACK_BYTES: u64 = 256 << 10;
+const STACKS_AT_ONCE: usize = 128;
 /// A lock that merely looks abandoned must stay so for this long.
 const SECOND_LOOK: Duration = Duration::from_millis(150);
 /// How many times to add the processes that own the locks found so far.
@@ -184,19 +185,24 @@ impl<'a> Inspector<'a> {
             .iter()
             .map(|(&pid, subject)| (pid, subject.process.maps().unwrap_or_default()))
             .collect();
-        let read = |task: &Task| {
-            let (maps, sp) = (maps.get(&task.pid)?, task.registers.sp);
-            let end = maps
-                .get(maps.partition_point(|map| map.address.1 <= sp))
-                .filter(|map| map.address.0 <= sp)?
-                .address
-                .1;
-            let bytes =
-                self.subjects[&task.pid].process.read(sp, (end - sp).min(MAX_STACK_BYTES) as usize);
-            Some((task.pid, (task.tid, stack_bytes(task.registers, bytes))))
-        };
-        let stacks = tasks.iter().filter_map(read).collect_vec();
-        self.unwind(stacks.into_iter()).collect()
+        let mut unwound = HashMap::new();
+        for batch in tasks.chunks(STACKS_AT_ONCE) {
+            let read = |task: &Task| {
+                let (maps, sp) = (maps.get(&task.pid)?, task.registers.sp);
+                let end = maps
+                    .get(maps.partition_point(|map| map.address.1 <= sp))
+                    .filter(|map| map.address.0 <= sp)?
+                    .address
+                    .1;
+                let bytes = self.subjects[&task.pid]
+                    .process
+                    .read(sp, (end - sp).min(MAX_STACK_BYTES) as usize);
+                Some((task.pid, (task.tid, stack_bytes(task.registers, bytes))))
+            };
+            let stacks = batch.iter().filter_map(read).collect_vec();
+            unwound.extend(self.unwind(stacks.into_iter()));
+        }
+        unwound
     }
 
     fn describe(
