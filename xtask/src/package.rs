@@ -31,7 +31,7 @@ pub fn build(sh: &Shell) -> Result<()> {
         "Name: rocprofsys\nVersion: {VERSION}\nRelease: 1\nSummary: {SUMMARY}\nLicense: MIT\n%description\n{SUMMARY}."
     );
     let files = format!(
-        "%config(noreplace) {CONFIGURATION}\n/usr/bin/*\n/usr/lib/systemd/system/*\n/usr/share/*/rocprofsys\n/usr/share/man/man1/*\n/usr/share/*/*/*rocprofsysctl"
+        "%config(noreplace) {CONFIGURATION}\n/usr/bin/*\n/usr/lib/systemd/system/*\n/usr/share/rocprofsys\n/usr/share/doc/rocprofsys\n/usr/share/man/man1/*\n/usr/share/*/*/*rocprofsysctl"
     );
     let scripts = format!("%post\n{AFTER_INSTALL}\n%preun\n[ $1 = 0 ] || exit 0\n{BEFORE_REMOVAL}");
     sh.write_file(
@@ -45,6 +45,7 @@ pub fn build(sh: &Shell) -> Result<()> {
         format!("_topdir {}/rpm", out.display()),
         format!("_rpmdir {}", out.display()),
         "_build_id_links none".into(),
+        "__os_install_post %{nil}".into(),
         "_rpmfilename %%{NAME}-%%{VERSION}-1.x86_64.rpm".into(),
     ];
     cmd!(sh, "rpmbuild --quiet -bb rpm.spec")
@@ -76,8 +77,9 @@ fn lay_out(sh: &Shell, tree: &Path) -> Result<()> {
     let bin = sh.create_dir(tree.join("usr/bin"))?;
     for name in ["rocprofsysd", "rocprofsysctl"] {
         // Only the link decides which glibc a binary needs, so the usual build's crates serve.
+        // What this host's libgcc needs does not matter: the run below has an old one.
         let link = format!(
-            "-Clink-args=--sysroot={0} -B{0}/usr/lib64 -L{0}/usr/lib64 -L{0}/lib64",
+            "-Clink-args=--sysroot={0} -B{0}/usr/lib64 -L{0}/usr/lib64 -L{0}/lib64 -Wl,--allow-shlib-undefined",
             old_glibc.display()
         );
         cmd!(sh, "cargo rustc --locked --release --package rocprofsys-daemon --bin {name} -- -Cstrip=symbols {link}").run()?;
