@@ -1,6 +1,8 @@
 //! The `rocprofsys.v1` gRPC API: its messages, client and server. Messages also serialise, with
 //! serde, to the JSON that `rocprofsysctl --json` prints.
 
+#![expect(clippy::allow_attributes_without_reason, reason = "tonic generates them")]
+
 tonic::include_proto!("rocprofsys.v1");
 
 /// The encoded `FileDescriptorSet`, for gRPC reflection.

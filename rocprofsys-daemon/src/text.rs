@@ -57,6 +57,11 @@ pub fn some_of(items: impl IntoIterator<Item = impl Display>, most: usize) -> St
     }
 }
 
+/// The beginning of a text, marked if there was more.
+pub fn shortened(text: &str, most: usize) -> String {
+    text.char_indices().nth(most).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
+}
+
 pub fn from_c_string(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
 }

@@ -176,7 +176,8 @@ impl Thread {
         task.cpu_ns = self.0.get(layout!(task_cpu_ns));
         task.sleeps = self.0.get(layout!(task_sleeps));
         task.handle = self.0.get(layout!(task_handle));
-        if let offset @ ..ABSENT = layout!(task_seccomp_mode) {
+        let offset = layout!(task_seccomp_mode);
+        if offset != ABSENT {
             task.seccomp_mode = self.0.get::<u32>(offset).into();
         }
         task.registers = self.registers();

@@ -20,8 +20,13 @@ use crate::session::{Session, THREADS, clock, lose};
 #[map]
 static NOTICES: RingBuf = RingBuf::with_byte_size(4096, 0);
 
-// SAFETY: a clock is all integers.
-static NEW_CLOCK: Clock = unsafe { core::mem::zeroed() };
+/// A reference, so that the clock takes no room on the stack.
+#[inline(always)]
+fn new_clock() -> &'static Clock {
+    // SAFETY: a clock is all integers.
+    static ZEROED: Clock = unsafe { core::mem::zeroed() };
+    &ZEROED
+}
 
 #[btf_tracepoint(function = "sched_process_fork")]
 pub fn on_fork(context: BtfTracePointContext) -> u32 {
@@ -93,7 +98,7 @@ pub fn list_tasks(context: *mut c_void) -> u32 {
         return 0;
     }
     if session.denial(thread) == denial::NONE {
-        let _ = THREADS.insert(thread.tid(), &NEW_CLOCK, BPF_NOEXIST.into());
+        let _ = THREADS.insert(thread.tid(), new_clock(), BPF_NOEXIST.into());
         if let Some(clock) = clock(thread).filter(|clock| clock.since <= session.0.epoch) {
             let syscall = thread.syscall();
             (clock.state, clock.since) = (syscall.state(thread.state()), now());
@@ -118,7 +123,7 @@ fn dismiss(session: Session, thread: Thread) {
 
 #[inline(always)]
 fn enrol(thread: Thread, state: u32) -> Option<&'static mut Clock> {
-    THREADS.insert(thread.tid(), &NEW_CLOCK, BPF_ANY.into()).ok()?;
+    THREADS.insert(thread.tid(), new_clock(), BPF_ANY.into()).ok()?;
     let new = clock(thread)?;
     (new.state, new.since) = (state, now());
     Some(new)

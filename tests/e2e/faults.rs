@@ -200,7 +200,9 @@ fn under_churn_counts_stay_exact_and_the_daemon_levels_off() {
         let mut flood = Workload::start("pthreads flood 20000");
         let flooded = daemon.attach(&flood, "--domain mutex");
         flood.nudge();
-        (churn.step(), quiet.iter_mut().for_each(|job| drop(job.step())), flood.read_json());
+        churn.step();
+        quiet.iter_mut().for_each(|job| drop(job.step()));
+        flood.read_json();
         assert_eq!(flooded.stop().count("pthread_mutex_lock"), 8 * 20_001);
         flooded.json("delete");
         std::thread::sleep(Duration::from_secs(if seconds > 0 { 4 } else { 2 }));

@@ -16,7 +16,8 @@ fn sessions_run_side_by_side_each_with_its_own_filter() {
         (Daemon::start(), Workload::start("pthreads rounds"), Workload::start("pthreads rounds"));
     let sessions = ["mutex", "mutex:unlock", "cond:3"]
         .map(|domain| daemon.attach(&job, &format!("--domain {domain}")));
-    (job.step(), bystander.step());
+    job.step();
+    bystander.step();
     assert_eq!(daemon.json("status")["running_sessions"], 3);
     let counts = |report: Value| {
         ["pthread_mutex_lock", "pthread_mutex_unlock", "pthread_cond_signal"]
@@ -39,7 +40,8 @@ fn set_changes_a_live_session_and_its_probes() {
     eventually("the trap to go", || {
         job.breakpoints_in("pthread_mutex_lock").is_empty().then_some(())
     });
-    (job.step(), job.step());
+    job.step();
+    job.step();
     session.json("set --domain mutex:lock --domain cond");
     job.step();
     session.json("set --domain wait");
@@ -83,7 +85,8 @@ fn a_session_ends_with_its_duration_or_target_and_its_recording_stands_alone() {
         (timed.report()["end_reason"] == "its duration passed").then_some(())
     });
     assert!(daemon.failure(&format!("delete {}", open.id)).contains("still running"));
-    (job.step(), job.finish());
+    job.step();
+    job.finish();
     let report = eventually("the exit", || {
         Some(open.report()).filter(|report| report["end_reason"] == "the target exited")
     });
@@ -128,7 +131,7 @@ fn each_mistake_gets_its_cause_and_its_fix() {
     assert_eq!(daemon.json("list")["sessions"], json!([]), "a failed start leaves nothing");
     assert!(failure(&mut ctl("list")).contains("sudo systemctl start rocprofsysd"));
     assert!(
-        failure(&mut as_user(&daemon.own_command(), 4242).current_dir(daemon.path("")))
+        failure(as_user(&daemon.own_command(), 4242).current_dir(daemon.path("")))
             .contains("run rocprofsysd as root")
     );
     assert!(failure(&mut daemon.own_command()).contains("another rocprofsysd"));

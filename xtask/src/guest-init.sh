@@ -23,6 +23,10 @@ mount -t tmpfs none /new/run
 ip link set lo up
 cp /busybox /tests /new/run
 rm -f /new/etc/fstab /new/.dockerenv /new/usr/sbin/policy-rc.d
+# The first would empty /tmp, where the checkout may be. The second has no network.
+for unit in systemd-tmpfiles-setup systemd-timesyncd; do
+    ln -sf /dev/null "/new/etc/systemd/system/$unit.service"
+done
 cat > /new/etc/systemd/system/rocprofsys-tests.service <<'UNIT'
 [Service]
 ExecStart=/bin/sh -c 'sh /run/tests; echo "rocprofsys-guest-verdict: $$?"; /run/busybox poweroff -f'

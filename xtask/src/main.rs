@@ -120,7 +120,9 @@ fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "{python} -m mypy --cache-dir={stubs}/cache --namespace-packages --disallow-untyped-defs --follow-imports=silent docs/client.py").env("MYPYPATH", stubs).run()?;
     let shellcheck = format!("{}/linters/bin/shellcheck", setup::TOOLS);
     cmd!(sh, "{shellcheck} --shell bash .ci/run xtask/src/guest-init.sh").run()?;
-    cmd!(sh, "cppcheck --quiet --error-exitcode=1 --enable=portability --library=posix,gnu tests/workloads").run()?;
+    // The workloads switch fibers on purpose.
+    let fibers = ["get", "make", "swap"].map(|verb| format!("--suppress={verb}contextCalled"));
+    cmd!(sh, "cppcheck --quiet --error-exitcode=1 --enable=portability {fibers...} --library=posix,gnu tests/workloads").run()?;
     let _probes = sh.push_dir("rocprofsys-ebpf");
     cmd!(sh, "cargo fmt --check").run()?;
     Ok(cmd!(sh, "cargo clippy --locked --release -- -D warnings")

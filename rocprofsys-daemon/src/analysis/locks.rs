@@ -12,17 +12,14 @@ use rocprofsys_common::task::state;
 use rocprofsys_proto::{Finding, Lock, PythonShare, StackShare, ThreadShare, ThreadState};
 use rustc_hash::FxHashMap;
 
-use super::finding;
+use super::contention::contention;
 use super::holds::Holds;
 use super::index::Index;
-use super::primitive::{GIL_VARIABLE, Primitive, describe_frame, describe_place, own_frame};
+use super::primitive::{GIL_VARIABLE, Primitive};
 use crate::recording::Event;
-use crate::text::{self, hex};
+use crate::text::hex;
 
 const MOST_PYTHON_STACKS: usize = 32;
-/// Waiting counts as contention from this share of its threads' time.
-const CONTENDED_PERCENT: f64 = 10.0;
-const NOTABLE_NS: u64 = 20_000_000;
 /// Keeps a float's exponent and five bits more, so a percentile is right to about 2%.
 const BUCKET_SHIFT: u32 = 18;
 
@@ -266,7 +263,7 @@ impl<'a> Locks<'a> {
     pub fn finish(&mut self, holds: &Holds) -> (Vec<Lock>, Vec<Finding>) {
         self.add_the_rest();
         let has_all_calls = !self.index.lost_calls_or_returns();
-        let mut objects: BTreeMap<(u32, u64), (Primitive, Vec<(u64, Futex)>)> = BTreeMap::new();
+        let mut objects: BTreeMap<_, (Primitive, Vec<_>)> = BTreeMap::new();
         let mut gils = FxHashMap::default();
         for ((pid, address), futex) in
             std::mem::take(&mut self.futexes).into_iter().sorted_by_key(|(key, _)| *key)
@@ -293,7 +290,11 @@ impl<'a> Locks<'a> {
                 (lock.acquisitions, lock.hold_ns, lock.hold_max_ns) =
                     (Some(held.acquisitions), total, longest);
             }
-            let finding = kind.is_lock().then(|| self.contention(&lock, &futexes)).flatten();
+            let users = futexes
+                .iter()
+                .flat_map(|(_, futex)| [&futex.waiters, &futex.holders])
+                .flat_map(|side| side.threads.keys().copied());
+            let finding = kind.is_lock().then(|| contention(self.index, &lock, users)).flatten();
             let rank = (
                 lock.waits == 0,
                 !kind.is_lock(),
@@ -445,87 +446,4 @@ impl<'a> Locks<'a> {
             .take(MOST_PYTHON_STACKS)
             .collect()
     }
-
-    fn contention(&self, lock: &Lock, futexes: &[(u64, Futex)]) -> Option<Finding> {
-        if lock.wait_ns < NOTABLE_NS.max(self.index.duration() / 50) {
-            return None;
-        }
-        let users = futexes
-            .iter()
-            .flat_map(|(_, futex)| futex.waiters.threads.keys().chain(futex.holders.threads.keys()))
-            .unique();
-        let lifetimes = users
-            .map(|&thread| self.index.threads[thread])
-            .map(|thread| self.index.end_of(thread).saturating_sub(thread.began))
-            .collect_vec();
-        let percent = text::share(
-            lock.wait_ns,
-            lifetimes.iter().copied().reduce(u64::saturating_add).unwrap_or(self.index.duration()),
-        )
-        .min(100.0);
-        let (title, users, waited) = (
-            title(&lock.kind, &lock.name, &lock.address),
-            text::count(lifetimes.len(), "thread"),
-            text::duration(lock.wait_ns),
-        );
-        let mut text = format!(
-            "Waiting for {title} cost {percent:.0}% of the time of the {users} using it ({waited} in {}).",
-            text::count(lock.waits, "wait")
-        );
-        let by_thread = lock
-            .holder_threads
-            .first()
-            .filter(|holder| holder.wait_ns * 2 > lock.wait_ns)
-            .map(|holder| format!(" by thread {} ({})", holder.tid, holder.name));
-        if let Some(holder) = chief_python_holder(&lock.python_holders) {
-            text += &format!(" It is held mostly {holder}.");
-        } else if let Some(place) = chief_place(&lock.holders) {
-            text += &format!(" It is held mostly in {place}{}.", by_thread.unwrap_or_default());
-        } else if let Some(by_thread) = by_thread {
-            text += &format!(" It is held mostly{by_thread}.");
-        }
-        if let Some(place) = chief_place(&lock.waiters).filter(|_| lock.kind != "gil") {
-            text += &format!(" Most of the waiting is in {place}.");
-        }
-        (percent >= CONTENDED_PERCENT).then(|| {
-            finding(
-                "contention",
-                text,
-                lock.waiter_threads.iter().map(|waiter| waiter.tid).collect(),
-            )
-        })
-    }
-}
-
-/// The function with the most waiting, over all the stacks that pass through it.
-fn chief_place(shares: &[StackShare]) -> Option<String> {
-    let function = |share: &StackShare| share.stack.get(own_frame(&share.stack)).cloned();
-    let (chief, _) = shares
-        .iter()
-        .map(|share| (function(share), share.wait_ns))
-        .into_grouping_map()
-        .sum()
-        .into_iter()
-        .max_by_key(|(name, ns)| (*ns, name.clone()))?;
-    shares
-        .iter()
-        .find(|share| function(share) == chief)
-        .and_then(|share| describe_place(&share.stack, &share.sources))
-}
-
-fn chief_python_holder(shares: &[PythonShare]) -> Option<String> {
-    let key = |share: &PythonShare| (share.handle, share.stack.first().cloned());
-    let (chief, _) = shares
-        .iter()
-        .map(|share| (key(share), share.samples))
-        .into_grouping_map()
-        .sum()
-        .into_iter()
-        .max_by_key(|(key, n)| (*n, key.clone()))?;
-    let share = shares.iter().find(|share| key(share) == chief)?;
-    Some(format!(
-        "by Python thread `{}`, in {}",
-        share.thread,
-        describe_frame(share.stack.first()?, share.sources.first()?)
-    ))
 }

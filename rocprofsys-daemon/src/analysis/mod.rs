@@ -3,6 +3,7 @@
 mod calls;
 pub mod causal;
 pub mod compare;
+mod contention;
 pub mod describe;
 pub mod hang;
 mod holds;

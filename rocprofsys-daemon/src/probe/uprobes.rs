@@ -216,10 +216,10 @@ fn link(program: BorrowedFd, event: &OwnedFd, cookie: u64) -> io::Result<OwnedFd
 /// # Safety
 /// A result other than -1 must be an open descriptor that nothing else owns.
 unsafe fn descriptor(result: libc::c_long) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
     if result < 0 {
         Err(io::Error::last_os_error())
     } else {
+        // SAFETY: the caller's promise.
         Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
     }
 }

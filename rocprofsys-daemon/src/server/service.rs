@@ -95,7 +95,7 @@ fn status(error: anyhow::Error) -> Status {
         None => {
             tracing::error!("{text}");
             // A verifier's log is long, and gRPC carries the message in a header.
-            Status::internal(text.chars().take(2000).collect::<String>())
+            Status::internal(crate::text::shortened(&text, 2000))
         }
     }
 }

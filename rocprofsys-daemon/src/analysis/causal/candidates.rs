@@ -42,8 +42,7 @@ pub fn choose(
     also: &str,
 ) -> Vec<Candidate> {
     let is_work = |sample: &&Sample| sample.activity == Activity::Work;
-    let mut members: FxHashMap<(Kind, &str), (FxHashSet<(u32, usize)>, usize)> =
-        FxHashMap::default();
+    let mut members: FxHashMap<(Kind, &str), (FxHashSet<_>, usize)> = FxHashMap::default();
     for ((stack, range), samples) in
         script.samples.iter().filter(is_work).counts_by(|sample| (sample.stack, sample.range))
     {

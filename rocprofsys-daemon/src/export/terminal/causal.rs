@@ -4,7 +4,7 @@ use itertools::Itertools;
 use rocprofsys_proto::{Candidate, CausalProfile};
 
 use super::{Page, row};
-use crate::text::{count, duration, some_of};
+use crate::text::{count, duration, shortened, some_of};
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 /// The curve's points at 10, 30 and 60%.
@@ -51,7 +51,7 @@ pub fn causal(profile: &CausalProfile) -> String {
                 .unwrap_or_default()
         });
         [
-            row![candidate.name.chars().take(40).collect::<String>(), candidate.kind],
+            row![shortened(&candidate.name, 40), candidate.kind],
             gains.into(),
             row![format!("|{plot}|"), flattening(candidate)],
         ]

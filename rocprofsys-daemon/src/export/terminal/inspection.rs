@@ -9,7 +9,7 @@ use super::report::workload;
 use super::{Page, row};
 use crate::analysis::locks::title;
 use crate::analysis::primitive::describe_frame;
-use crate::text::{count, some_of};
+use crate::text::{count, shortened, some_of};
 
 const FRAMES: usize = 24;
 
@@ -26,11 +26,7 @@ pub fn inspection(inspection: &Inspection) -> String {
         "None: no deadlock, orphaned lock or spinning wait was seen.",
     );
     let processes = inspection.processes.iter().map(|process| {
-        row![
-            process.pid,
-            process.command.chars().take(70).collect::<String>(),
-            workload(process.workload.as_ref())
-        ]
+        row![process.pid, shortened(&process.command, 70), workload(process.workload.as_ref())]
     });
     page.table("Processes", &[">pid", "command", ""], processes);
     let by_tid: HashMap<_, _> =

@@ -8,7 +8,7 @@ use super::{Page, event_line, optional, row};
 use crate::analysis::locks::title;
 use crate::analysis::primitive::{Primitive, describe_frame, own_frame};
 use crate::analysis::threads::{PART_NAMES, parts};
-use crate::text::{duration, share, some_of};
+use crate::text::{duration, share, shortened, some_of};
 
 const LOCKS_IN_DETAIL: usize = 3;
 const STACKS_IN_DETAIL: usize = 3;
@@ -254,7 +254,7 @@ fn threads(page: &mut Page, report: &Report) {
     let shares = PART_NAMES.map(|name| format!(">{name}"));
     let shares = shares.each_ref().map(String::as_str);
     let processes = report.processes.iter().map(|process| {
-        let command: String = process.command.chars().take(40).collect();
+        let command = shortened(&process.command, 40);
         [
             row![process.pid, command],
             time_cells(process.time.as_ref()),
@@ -267,8 +267,7 @@ fn threads(page: &mut Page, report: &Report) {
     super::host::gpu_use(page, gpus);
     let busiest = busiest(&report.threads).into_iter();
     let threads = busiest.map(|thread| {
-        let routine =
-            optional(thread.start_routine.as_ref(), |routine| routine.chars().take(40).collect());
+        let routine = optional(thread.start_routine.as_ref(), |routine| shortened(routine, 40));
         [
             row![thread.tid, thread.name, duration(thread.cpu_ns)],
             time_cells(thread.time.as_ref()),
