@@ -8,7 +8,8 @@ const USER: u32 = 42001;
 
 #[test]
 fn the_deb_installs_serves_a_user_and_goes_without_a_trace() {
-    let install = format!("dpkg --install {TOOLS}/../package/*.deb");
+    // Indexing the manual pages, which a trigger does, takes many minutes in a guest.
+    let install = format!("dpkg --no-triggers --install {TOOLS}/../package/*.deb");
     shell(&format!(
         "{install}; systemctl start rocprofsysd || {{ journalctl -u rocprofsysd; exit 1; }}"
     ));
@@ -38,7 +39,7 @@ fn the_deb_installs_serves_a_user_and_goes_without_a_trace() {
     let steps = [
         "systemctl reload rocprofsysd; systemctl restart rocprofsysd",
         &install,
-        "dpkg --purge rocprofsys",
+        "dpkg --no-triggers --purge rocprofsys",
     ];
     let ids = steps.map(|step| {
         let id = ask(format!("start --pid {} --domain mutex", job.pid()))["session"].number();
@@ -51,5 +52,5 @@ fn the_deb_installs_serves_a_user_and_goes_without_a_trace() {
     });
     shell(&format!("{install}; systemctl start rocprofsysd"));
     assert_eq!(ids.map(|id| ask(format!("report {id}")).count("pthread_mutex_lock")), [10; 3]);
-    shell("dpkg --purge rocprofsys");
+    shell("dpkg --no-triggers --purge rocprofsys");
 }

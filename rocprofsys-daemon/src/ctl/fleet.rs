@@ -82,10 +82,11 @@ fn expand(list: &str) -> Result<Vec<String>> {
             bounds.map(size).product::<f64>() + hosts.len() as f64 <= MAX_HOSTS as f64,
             "that is more than {MAX_HOSTS} hosts"
         );
-        // The parser knows no ports, so the colon passes through it as letters.
-        let names = hostlist_parser::parse(&item.to_lowercase().replace(':', "COLON"))
-            .map_err(|_| anyhow!("{item:?} is not a hostlist such as gpu[001-128],login1"))?;
-        hosts.extend(names.into_iter().map(|name| name.replace("COLON", ":")));
+        // The parser knows neither ports nor underscores, so those pass through it as letters.
+        let names =
+            hostlist_parser::parse(&item.to_lowercase().replace(':', "COLON").replace('_', "LOW"))
+                .map_err(|_| anyhow!("{item:?} is not a hostlist such as gpu[001-128],login1"))?;
+        hosts.extend(names.into_iter().map(|name| name.replace("COLON", ":").replace("LOW", "_")));
     }
     ensure!(!hosts.is_empty(), "the list of hosts is empty");
     Ok(hosts.into_iter().unique().collect())

@@ -158,7 +158,7 @@ pub fn replay<const N: usize>(
         }
     }
     let (gain, window_ns) = match goal {
-        Goal::Throughput(_) => throughput_gain(series.into_values().collect()),
+        Goal::Throughput(_) => (throughput_gain(series.into_values().collect()), script.elapsed_ns),
         Goal::Latency(_) => (latency_saved.map(|saved| saved / latency_ns.max(1) as f64), 0),
         Goal::EndToEnd { thread, elapsed_ns } => {
             (ledger.local(thread).map(|saved| saved / elapsed_ns.max(1) as f64), elapsed_ns)
@@ -192,7 +192,7 @@ pub fn replay<const N: usize>(
 }
 
 /// Threads that visit throughout each have their own rate. Short-lived ones make one series.
-fn throughput_gain<const N: usize>(series: Vec<Series<N>>) -> ([f64; N], u64) {
+fn throughput_gain<const N: usize>(series: Vec<Series<N>>) -> [f64; N] {
     let merge = |a: Series<N>, b: Series<N>| Series {
         visits: a.visits + b.visits,
         ends: [
@@ -213,7 +213,7 @@ fn throughput_gain<const N: usize>(series: Vec<Series<N>>) -> ([f64; N], u64) {
         };
         lasting.iter().map(|series| series.visits / (1.0 - saved(series)).max(1e-9)).sum()
     };
-    (std::array::from_fn(|lane| 1.0 - visits / faster_visits(lane).max(1e-9)), window)
+    std::array::from_fn(|lane| 1.0 - visits / faster_visits(lane).max(1e-9))
 }
 
 #[cfg(test)]
@@ -226,7 +226,7 @@ mod tests {
     const POLLING: u32 = 9;
 
     /// Two threads work for 100 and 80 units in stacks 1 and 2, and the second then waits.
-    fn gains(bond: Option<Bond>, stack: u32, bounded: bool) -> [f64; 3] {
+    fn gains(bond: Option<Bond>, stack: u32, bounded: bool, cpus: u32) -> [f64; 3] {
         let mut steps = Vec::new();
         let mut add = |time, thread, happening| steps.push(Step { time, thread, happening });
         (0..2).for_each(|thread| add(0, thread, Happening::Starts { parent: None }));
@@ -276,7 +276,7 @@ mod tests {
             samples: script.samples.iter().map(|sample| sample.stack == stack).collect(),
             awaited: None,
         };
-        replay(&script, &faster, Goal::Throughput(1), [0.1, 0.2, 0.3], bounded, 2)
+        replay(&script, &faster, Goal::Throughput(1), [0.1, 0.2, 0.3], bounded, cpus)
             .gain
             .map(|gain| (gain * 100.0).round())
     }
@@ -284,20 +284,25 @@ mod tests {
     /// The case that rocprofiler-systems tests itself with.
     #[test]
     fn at_a_barrier_the_slow_thread_gains_until_it_is_the_fast_one() {
-        assert_eq!(gains(Some(Bond::Barrier), 1, false), [10.0, 20.0, 20.0]);
-        assert_eq!(gains(Some(Bond::Barrier), 2, false), [0.0; 3]);
+        assert_eq!(gains(Some(Bond::Barrier), 1, false, 4), [10.0, 20.0, 20.0]);
+        assert_eq!(gains(Some(Bond::Barrier), 2, false, 4), [0.0; 3]);
     }
 
     #[test]
     fn a_queue_gives_two_readings_and_a_lock_one() {
-        assert_eq!(gains(Some(Bond::Queue), 1, true), [10.0, 20.0, 20.0]);
-        assert_eq!(gains(Some(Bond::Queue), 1, false), [10.0, 20.0, 30.0]);
-        assert_eq!(gains(Some(Bond::OneWay), 1, true), [10.0, 20.0, 30.0]);
+        assert_eq!(gains(Some(Bond::Queue), 1, true, 4), [10.0, 20.0, 20.0]);
+        assert_eq!(gains(Some(Bond::Queue), 1, false, 4), [10.0, 20.0, 30.0]);
+        assert_eq!(gains(Some(Bond::OneWay), 1, true, 4), [10.0, 20.0, 30.0]);
+    }
+
+    #[test]
+    fn the_work_that_is_left_must_fit_on_the_cpus() {
+        assert_eq!(gains(Some(Bond::Queue), 1, false, 2), [10.0, 20.0, 25.0]);
     }
 
     #[test]
     fn spinning_is_waiting() {
-        assert_eq!(gains(None, 1, true), [10.0, 20.0, 20.0]);
-        assert_eq!(gains(None, 2, true), [0.0; 3]);
+        assert_eq!(gains(None, 1, true, 4), [10.0, 20.0, 20.0]);
+        assert_eq!(gains(None, 2, true, 4), [0.0; 3]);
     }
 }

@@ -98,6 +98,7 @@ pub struct Script {
     /// For each thread, whether it ever waits. One that does not takes all the CPU it can get.
     pub waits: Vec<bool>,
     pub running_ns: Vec<f64>,
+    pub elapsed_ns: u64,
 }
 
 /// What begins or ends a stretch: the kind of step, and its futex or marker.
@@ -164,7 +165,9 @@ pub fn write(steps: &[Step], cast: &Cast) -> Script {
         }
         writer.step(step);
     }
-    Script { classes: writer.classes.len(), ..writer.script }
+    let elapsed_ns =
+        steps.first().zip(steps.last()).map_or(0, |(first, last)| last.time - first.time);
+    Script { classes: writer.classes.len(), elapsed_ns, ..writer.script }
 }
 
 impl Writer<'_> {
