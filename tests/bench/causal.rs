@@ -137,9 +137,7 @@ pub fn accuracy_and_cost() {
         worst(&coz_errors),
         mean(&coz_costs)
     );
-    goal(
-        "All curves of 64 threads for 10 s, in ms",
-        record(&daemon, workload("shapes pool").env("WORKERS", "64"), 10).2,
-        1000.0,
-    );
+    let (_, profile, elapsed) = record(&daemon, workload("shapes pool").env("WORKERS", "64"), 10);
+    assert!(profile["reason"] == "", "{}", profile["reason"]);
+    goal("All curves of 64 threads for 10 s, in ms", elapsed, 1000.0);
 }

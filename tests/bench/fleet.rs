@@ -42,16 +42,18 @@ pub fn monitor() {
     );
 }
 
-/// Every address of the loopback is an endpoint, and one daemon answers for all of them.
+/// Ten daemons each answer on 50 addresses of the loopback.
 pub fn query() {
     let (cgroup, authority) = (Cgroup::create(), Authority::create());
-    let names =
-        Vec::from_iter((0..500).map(|host| format!("IP:127.1.{}.{}", host / 250, host % 250 + 1)));
-    let limits = "[limits]\nattaches_per_minute = 100000";
-    let _daemon = Daemon::with_config(
-        &(remote_config(&authority.issue("host", &names.join(","), 1), "ops = 'role:admin'")
-            + limits),
+    let names = Vec::from_iter((1..=50).map(|host| format!("IP:127.1.0.{host}")));
+    let config = remote_config(&authority.issue("host", &names.join(","), 1), "ops = 'role:admin'")
+        + "[limits]\nattaches_per_minute = 100000";
+    let ports = Vec::from_iter((7390..7400).map(|port| format!(":{port}")));
+    let _daemons = Vec::from_iter(
+        ports.iter().map(|port| Daemon::with_config(&config.replace(":7390", port))),
     );
+    let everyone =
+        &Vec::from_iter(ports.iter().map(|port| format!("127.1.0.[1-50]{port}"))).join(",");
     let (_rank, ops) = (cgroup.rank("host", 0, "waiting"), authority.issue("ops", "DNS:ops", 1));
     let ask = |hosts: &str, command: &str, expected: usize| {
         let mut command = ctl(&format!(
@@ -65,9 +67,9 @@ pub fn query() {
         3,
         [
             ("inspect --job on one endpoint", &|| ask("127.1.0.1", "inspect --job 7", 1)),
-            ("status on 500", &|| ask("127.1.[0-1].[1-250]", "status", 500)),
+            ("status on 500", &|| ask(everyone, "status", 500)),
             ("inspect --job on 500, all served by this machine", &|| {
-                ask("127.1.[0-1].[1-250]", "inspect --job 7", 500)
+                ask(everyone, "inspect --job 7", 500)
             }),
         ],
     );

@@ -93,13 +93,17 @@ impl Peer {
         );
         let mut command = Command::new("bpftrace");
         let mut child = command
-            .args(["--unsafe", "-B", "none", "-p", &pid.to_string(), "-e", &script])
+            .args(["-B", "none", "-p", &pid.to_string(), "-e", &script])
             .stdout(Stdio::piped())
-            .stderr(Stdio::null())
+            .stderr(Stdio::piped())
             .spawn()
             .unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
-        assert!(lines.any(|line| line == "live"), "bpftrace did not start");
+        assert!(
+            lines.any(|line| line == "live"),
+            "bpftrace did not start: {:?}",
+            child.wait_with_output()
+        );
         std::thread::spawn(move || lines.count());
         Self(child)
     }

@@ -2,9 +2,11 @@
 
 use std::process::Command;
 
-use rocprofsys_tests::{Daemon, Json, SOURCES, TOOLS, WORKLOADS, Workload, output_of};
+use rocprofsys_tests::{
+    Daemon, Json, SOURCES, TOOLS, WORKLOADS, Workload, output_of, shell, workload,
+};
 
-use crate::measure::{Peer, compare, goal, milliseconds, quietly};
+use crate::measure::{LIBC, Peer, compare, goal, milliseconds, quietly};
 
 pub const LOCK_SCRIPT: &str = "
     uprobe:LIBC:pthread_mutex_lock /pid == PID/ { @asked[tid] = nsecs; }
@@ -55,9 +57,7 @@ pub fn real_programs() {
     let daemon = Daemon::start();
     let (scratch, python) =
         (daemon.path("input").display().to_string(), format!("{TOOLS}/pytorch/bin/python"));
-    rocprofsys_tests::shell(&format!(
-        "head -c 40M {TOOLS}/pytorch/lib/libtorch_cpu.so > {scratch}"
-    ));
+    shell(&format!("head -c 40M {TOOLS}/pytorch/lib/libtorch_cpu.so > {scratch}"));
     for (name, line) in [
         ("sysbench", "sysbench cpu --threads=2 --time=0 --events=8000 run".to_owned()),
         ("pigz", format!("pigz --processes 2 --stdout {scratch}")),
@@ -147,15 +147,40 @@ pub fn our_sites(daemon: &Daemon) -> [String; 2] {
     sites
 }
 
+/// Debian's bpftrace refuses an offset into a function, so a copy of glibc gets a symbol there.
+fn libc_with_symbols_at_our_sites(daemon: &Daemon) -> String {
+    let copy = daemon.path("libc.so.6").display().to_string();
+    let text = format!("0x$(objdump -h {LIBC} | awk '$2 == \".text\" {{ print $4 }}')");
+    let symbols = our_sites(daemon).into_iter().enumerate().map(|(index, site)| {
+        let (name, offset) = site.split_once('+').unwrap();
+        let start = format!("0x$(nm -D {LIBC} | awk '/ {name}@@/ {{ print $1 }}')");
+        format!(" --add-symbol site{index}=.text:$(({start} + {offset} - {text})),function,global")
+    });
+    shell(&format!("objcopy{} {LIBC} {copy}", String::from_iter(symbols)));
+    // It refuses a symbol with no size too, and objcopy cannot give one.
+    let table = shell(&format!("readelf -SW {copy} | grep -o 'SYMTAB .*' | awk '{{ print $3 }}'"));
+    for size_field in [24 + 16, 48 + 16] {
+        shell(&format!(
+            "printf '\\1' | dd of={copy} bs=1 conv=notrunc seek=$((0x{} + {size_field}))",
+            table.trim()
+        ));
+    }
+    copy
+}
+
 pub fn per_call() {
     let daemon = Daemon::start();
-    let [lock, unlock] = our_sites(&daemon);
-    let by_hand = format!(
-        "uprobe:LIBC:{lock} /pid == PID/ {{ @taken[tid] = nsecs; }} uprobe:LIBC:{unlock} /pid == PID/ {{ @hold = hist(nsecs - @taken[tid]); }}"
-    );
-    let empty = format!("uprobe:LIBC:{lock} {{}} uprobe:LIBC:{unlock} {{}}");
-    let bpftrace =
-        |script: &str, pairs| each("uncontended", pairs, |job| Peer::bpftrace(job.pid(), script));
+    let marked = libc_with_symbols_at_our_sites(&daemon);
+    let by_hand = "uprobe:LIBC:site0 /pid == PID/ { @taken[tid] = nsecs; }
+        uprobe:LIBC:site1 /pid == PID/ { @hold = hist(nsecs - @taken[tid]); }";
+    let empty = "uprobe:LIBC:site0 {} uprobe:LIBC:site1 {}";
+    let bpftrace = |script: &str, pairs: u64| {
+        let mut job = Workload::spawn(
+            workload(&format!("waits uncontended {pairs}")).env("LD_PRELOAD", &marked),
+        );
+        let _peer = Peer::bpftrace(job.pid(), &script.replace("LIBC", &marked));
+        job.step()["elapsed_ns"].number() as f64 / pairs as f64
+    };
     let uftrace = || {
         let mut command = Command::new("uftrace");
         let said = output_of(
@@ -176,8 +201,8 @@ pub fn per_call() {
             ("bpftrace at the symbols, with wait and hold times", &|| {
                 bpftrace(LOCK_SCRIPT, 50_000)
             }),
-            ("bpftrace with our offsets typed in by hand", &|| bpftrace(&by_hand, 500_000)),
-            ("empty probes at our sites: the floor", &|| bpftrace(&empty, 500_000)),
+            ("bpftrace with our offsets typed in by hand", &|| bpftrace(by_hand, 500_000)),
+            ("empty probes at our sites: the floor", &|| bpftrace(empty, 500_000)),
             ("uftrace, which must launch the program", &uftrace),
             ("--domain mutex, none lost", &|| {
                 traced(&daemon, "uncontended", 500_000, "--domain mutex")

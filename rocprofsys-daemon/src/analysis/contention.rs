@@ -11,6 +11,8 @@ use crate::text;
 
 /// Waiting counts as contention from this share of its threads' time.
 const CONTENDED_PERCENT: f64 = 10.0;
+/// Or from this share of the session for one thread, however many idle ones use the lock too.
+const STARVED_PERCENT: f64 = 40.0;
 const NOTABLE_NS: u64 = 20_000_000;
 
 /// `users` are the waiters and holders, by position in the index.
@@ -41,6 +43,14 @@ pub fn contention(
         "Waiting for {title} cost {percent:.0}% of the time of the {users} using it ({waited} in {}).",
         text::count(lock.waits, "wait")
     );
+    let starved = lock
+        .waiter_threads
+        .first()
+        .map(|worst| (worst, text::share(worst.wait_ns, index.duration())));
+    let starved = starved.filter(|&(_, own)| own >= STARVED_PERCENT.max(percent * 3.0));
+    if let Some((worst, own)) = starved {
+        text += &format!(" Thread {} ({}) lost {own:.0}%.", worst.tid, worst.name);
+    }
     let by_thread = lock
         .holder_threads
         .first()
@@ -56,7 +66,7 @@ pub fn contention(
     if let Some(place) = chief_place(&lock.waiters).filter(|_| lock.kind != "gil") {
         text += &format!(" Most of the waiting is in {place}.");
     }
-    (percent >= CONTENDED_PERCENT).then(|| {
+    (percent >= CONTENDED_PERCENT || starved.is_some()).then(|| {
         finding("contention", text, lock.waiter_threads.iter().map(|waiter| waiter.tid).collect())
     })
 }

@@ -46,13 +46,17 @@ impl Kernel {
     }
 
     fn read() -> Result<Self> {
-        let layout = std::thread::spawn(layout::read);
+        let btf = std::thread::spawn(Btf::from_sys_fs);
         let mut loader = EbpfLoader::new();
         // The object has no relocations, so the loader's own copy of the BTF is not needed.
         loader.btf(None);
-        let btf = Btf::from_sys_fs()?;
-        let layout = layout.join().map_err(|_| anyhow!("it does not parse"))??;
+        let layout = layout::read()?;
+        let btf = btf.join().map_err(|_| anyhow!("it does not parse"))??;
         loader.override_global("LAYOUT", &*Box::leak(Box::new(Plain(layout))), true);
+        // Two more parsed copies of the BTF have come and gone on this thread, and malloc would
+        // keep their memory.
+        // SAFETY: the call has no preconditions.
+        unsafe { libc::malloc_trim(0) };
         Ok(Self { btf, loader: Mutex::new(loader) })
     }
 

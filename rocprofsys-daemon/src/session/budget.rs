@@ -13,7 +13,7 @@ use crate::text;
 
 // Nanoseconds for one of each. docs/performance.md has the measurements behind them.
 const EMULATED_PROBE_NS: u64 = 500;
-pub const SLEEP_NS: u64 = 500;
+pub const SLEEP_NS: u64 = 1_000;
 pub const STACK_COPY_NS: u64 = 2_000;
 /// A single step leaves a virtual machine, which makes it far dearer there.
 static STEPPED_PROBE_NS: LazyLock<u64> = LazyLock::new(|| {

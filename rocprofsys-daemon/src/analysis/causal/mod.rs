@@ -32,7 +32,7 @@ const POINTS: usize = 20;
 const NO_GAIN_PERCENT: f64 = 4.0;
 const MIN_VISITS: usize = 10;
 /// What a replay cannot know, such as caches and clock speeds: a share of the gain, and a floor.
-const MODEL_ERROR: (f64, f64) = (0.05, 0.01);
+const MODEL_ERROR: (f64, f64) = (0.05, 0.03);
 
 pub fn profile(recording: &Recording, request: &CausalRequest) -> Result<CausalProfile> {
     let index = &Index::new(recording);
