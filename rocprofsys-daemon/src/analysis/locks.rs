@@ -102,6 +102,15 @@ pub fn title(kind: &str, name: &str, address: &str) -> String {
     }
 }
 
+/// A short name for a row or a frame, such as `mutex ledger`.
+pub fn label(lock: &Lock) -> String {
+    match (lock.kind.as_str(), lock.name.as_str()) {
+        ("gil", name) => name.into(),
+        (kind, "") => format!("{kind} {}", lock.address),
+        (kind, name) => format!("{kind} {name}"),
+    }
+}
+
 impl<'a> Locks<'a> {
     pub fn new(index: &'a Index) -> Self {
         let snapshot =

@@ -61,13 +61,7 @@ fn entries(report: &Report, tab: usize) -> Vec<Entry> {
             let locks = report.locks.iter().enumerate().filter(|(_, lock)| {
                 crate::analysis::primitive::Primitive::names_a_lock(&lock.kind)
             });
-            let name = |lock: &rocprofsys_proto::Lock| {
-                format!(
-                    "{} {}",
-                    lock.kind,
-                    if lock.name.is_empty() { &lock.address } else { &lock.name }
-                )
-            };
+            let name = crate::analysis::locks::label;
             locks
                 .map(|(position, lock)| Entry {
                     lock: Some(position),

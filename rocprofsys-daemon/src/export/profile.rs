@@ -33,8 +33,7 @@ pub fn under_lock(lock: &Lock, side: &[StackShare]) -> Vec<StackShare> {
         sources: vec![String::new()],
         wait_ns: rest,
     });
-    let root =
-        format!("{} {}", lock.kind, if lock.name.is_empty() { &lock.address } else { &lock.name });
+    let root = crate::analysis::locks::label(lock);
     let rooted = |mut share: StackShare| {
         share.stack.push(root.clone());
         share.sources.push(String::new());

@@ -54,6 +54,7 @@ pub enum Purpose {
     Session {
         ring_bytes: u32,
         threads: u32,
+        samples: bool,
     },
     /// Each thread's totals, with few events and samples.
     Totals {
@@ -95,9 +96,12 @@ impl Probes {
         let mut sizes = SMALLEST;
         let [events, notices, stacks, thread_table, sites, in_flight, lock_totals] = &mut sizes;
         match purpose {
-            Purpose::Session { ring_bytes, threads } => {
+            Purpose::Session { ring_bytes, threads, samples } => {
+                // Samples pile up while the first symbols are read, for seconds on a crowded host.
+                let stack_bytes =
+                    if samples { ring_bytes.clamp(16 * MIB, 512 * MIB) * 4 } else { 8 * MIB };
                 (*events, *notices, *stacks, *thread_table) =
-                    (ring_bytes, 4 * MIB, 8 * MIB, threads);
+                    (ring_bytes, 4 * MIB, stack_bytes, threads);
                 // An LRU map sets entries aside for each CPU.
                 let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
                 (*sites, *in_flight, *lock_totals) =

@@ -98,6 +98,7 @@ impl Session {
         let purpose = Purpose::Session {
             ring_bytes: config.session.ring.0 as u32,
             threads: config.limits.threads_per_session,
+            samples: selection.filter.has_domain(domain::SAMPLE),
         };
         let (probes, rings) = Probes::load(client, purpose)?;
         let started = now();

@@ -99,7 +99,14 @@ pub fn flattening(candidate: &Candidate) -> String {
 pub fn advice(profile: &CausalProfile) -> Vec<String> {
     let (gainful, futile): (Vec<_>, Vec<_>) =
         profile.candidates.iter().partition(|candidate| candidate.flattens_at != Some(0));
-    let best = gainful.first().and_then(|best| {
+    // In a stripped program, a named function that gains almost as much is the better advice.
+    let is_named = |candidate: &Candidate| !candidate.name.contains("+0x");
+    let gain = |candidate: &Candidate| {
+        candidate.curve.get(QUOTED[1]).map_or(0.0, |point| point.program_speedup)
+    };
+    let named =
+        gainful.iter().find(|other| is_named(other) && gain(other) >= gain(gainful[0]) * 0.9);
+    let best = named.or(gainful.first()).and_then(|best| {
         let point = best.curve.get(QUOTED[1])?;
         let change = if best.kind == "lock" {
             format!("Hold `{}` 30% less", best.name)
@@ -119,7 +126,7 @@ pub fn advice(profile: &CausalProfile) -> Vec<String> {
     });
     let futile = futile
         .iter()
-        .filter(|candidate| candidate.kind == "function")
+        .filter(|candidate| candidate.kind == "function" && is_named(candidate))
         .sorted_by_key(|candidate| !candidate.samples)
         .map(|candidate| format!("`{}`", candidate.name))
         .collect_vec();

@@ -125,11 +125,11 @@ fn locks(page: &mut Page, locks: &[Lock]) {
     ];
     let shown = if with_holds { 10 } else { 8 };
     page.table("Locks", &columns[..shown], real.iter().map(|lock| row(lock)[..shown].into()));
-    for lock in real.iter().filter(|lock| lock.waits > 0).take(if page.full {
-        usize::MAX
-    } else {
-        LOCKS_IN_DETAIL
-    }) {
+    let (most, least_ns) = match real.first() {
+        Some(worst) if !page.full => (LOCKS_IN_DETAIL, worst.wait_ns / 100),
+        _ => (usize::MAX, 0),
+    };
+    for lock in real.iter().filter(|lock| lock.waits > 0 && lock.wait_ns >= least_ns).take(most) {
         around(page, lock);
     }
     let with_place = |lock: &&Lock| {
