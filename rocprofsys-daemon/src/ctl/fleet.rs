@@ -59,11 +59,15 @@ fn expand(list: &str) -> Result<Vec<String>> {
         .lines()
         .map(|line| line.split('#').next().unwrap_or_default());
     let mut hosts = Vec::new();
-    for item in lines
-        .flat_map(str::split_whitespace)
-        .map(|item| item.trim_matches(','))
-        .filter(|item| !item.is_empty())
-    {
+    let items = |word: &str| {
+        let mut in_brackets = false;
+        let separates = move |c| {
+            in_brackets = c == '[' || (in_brackets && c != ']');
+            c == ',' && !in_brackets
+        };
+        word.split(separates).filter(|item| !item.is_empty()).map(str::to_owned).collect_vec()
+    };
+    for item in lines.flat_map(str::split_whitespace).flat_map(items) {
         let bounds = item.split('[').skip(1).map(|rest| rest.split(']').next().unwrap_or_default());
         let size = |bracket: &str| {
             bracket
@@ -337,6 +341,7 @@ mod tests {
             expand("rack[0-1]_n[1-2]").unwrap(),
             ["rack0_n1", "rack0_n2", "rack1_n1", "rack1_n2"]
         );
+        assert_eq!(expand("a[1-200],b[1-200]").unwrap().len(), 400);
         assert!(expand("gpu[1-99999999999]").unwrap_err().to_string().contains("more than 20000"));
         assert!(expand("gpu[1-").unwrap_err().to_string().contains("not a hostlist"));
     }
