@@ -9,13 +9,14 @@ use serde::Serialize;
 use tonic::transport::{ClientTlsConfig, Endpoint};
 
 use super::arguments::{Command, Options, Remote};
-use super::connection::{Client, ask, cause, client};
+use super::connection::{Client, ask, cause, client, explain};
 use super::output::Output;
 use super::{progress, tracing};
 use crate::analysis::ranks;
 use crate::export::terminal;
 
 pub const DEFAULT_PORT: u16 = 7390;
+const TRIES_FOR_A_REASON: usize = 8;
 const MAX_HOSTS: usize = 20_000;
 /// Keeps the client inside the usual limit of 1,024 descriptors.
 const AT_ONCE: usize = 900;
@@ -134,7 +135,19 @@ impl Fleet {
             format!("https://{host}:{DEFAULT_PORT}")
         };
         let channel = Endpoint::try_from(address)?.tls_config(self.tls.clone())?.connect().await;
-        channel.map(client).map_err(|error| anyhow!("{}", cause(&error)))
+        let mut client = channel.map(client).map_err(|error| anyhow!("{}", cause(&error)))?;
+        // A host refuses a certificate after our half of the handshake, and only a request that is
+        // already under way hears why. The channel reconnects for each try.
+        for _ in 0..TRIES_FOR_A_REASON {
+            match client.get_status(Empty {}).await {
+                Err(status) if cause(&status) == "connection closed" => {}
+                Err(status) if std::error::Error::source(&status).is_some() => {
+                    return Err(explain(status));
+                }
+                _ => break,
+            }
+        }
+        Ok(client)
     }
 
     async fn within_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
