@@ -109,7 +109,7 @@ fn locks(report: &Report) -> Markup {
         @for (position, lock) in waited_for.iter().take(LOCKS_DRAWN).enumerate() {
             @let is_lock = Primitive::names_a_lock(&lock.kind);
             details open[is_lock && position < 2] {
-                summary { code { (crate::analysis::locks::label(lock)) } ": " (duration(lock.wait_ns)) " in " (count(lock.waits, "wait")) @if !is_lock { span.faint { " (idle)" } } }
+                summary { code { (printable(&crate::analysis::locks::label(lock))) } ": " (duration(lock.wait_ns)) " in " (count(lock.waits, "wait")) @if !is_lock { span.faint { " (idle)" } } }
                 h3 { "Who waited" }
                 (figures::flame_graph(&under_lock(lock, &lock.waiters)))
                 h3 { @if is_lock { "Who held it" } @else { "Who ended the wait" } }
