@@ -44,6 +44,7 @@ pub struct SessionDefaults {
 pub struct Limits {
     pub sessions_per_user: usize,
     pub attaches_per_minute: usize,
+    pub attach_time_percent: f64,
     pub threads_per_session: u32,
     pub sites_per_session: usize,
     pub recording: ByteSize,
@@ -130,6 +131,10 @@ impl Config {
         ensure!(
             config.limits.threads_per_session > 0,
             "limits.threads_per_session must be more than 0"
+        );
+        ensure!(
+            config.limits.attach_time_percent > 0.0,
+            "limits.attach_time_percent must be more than 0"
         );
         ensure!(!config.limits.file_time.is_zero(), "limits.file_time must be more than 0");
         Catalog::new(&config.domains)?;

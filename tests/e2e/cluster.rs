@@ -74,6 +74,24 @@ fn a_process_that_joins_a_cgroup_later_is_traced() {
 }
 
 #[test]
+fn a_rank_that_waits_longer_for_its_gpu_is_the_straggler() {
+    let (cgroup, daemon) = (Cgroup::create(), Daemon::start());
+    let start = |(rank, gpu_ms): (usize, u32)| {
+        let mut command = workload(&format!("gpu_job rank {gpu_ms}"));
+        let job = Workload::spawn(command.env("RANK", rank.to_string()));
+        cgroup.add("", job.pid());
+        job
+    };
+    let mut ranks = Vec::from_iter([2, 40, 2].into_iter().enumerate().map(start));
+    let session = daemon.session(&format!("--cgroup {}", cgroup.path));
+    ranks.iter_mut().for_each(|rank| drop(rank.step()));
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    let report = session.stop();
+    let straggler = report["findings"].with("kind", "straggler");
+    assert!(straggler.mentions("rank 1 ") && straggler.mentions("for its GPU"), "{straggler}");
+}
+
+#[test]
 fn prometheus_scrapes_the_monitor_and_alerts_on_a_planted_hang() {
     shell(&format!("promtool test rules {CHECKOUT}/tests/prometheus-rules.test.yml"));
     let cgroup = Cgroup::create();

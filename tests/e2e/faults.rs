@@ -172,6 +172,20 @@ fn each_limit_gets_a_quick_refusal_that_names_it() {
     );
 }
 
+#[test]
+fn past_its_share_of_the_time_a_session_stops_attaching_and_says_so() {
+    let daemon = Daemon::with_config("[limits]\nattach_time_percent = 0.0001");
+    let script = format!("echo ready; read _; for _ in 1 2 3; do {WORKLOADS}/shapes io 0.1; done");
+    let mut job = Workload::spawn(Command::new("sh").args(["-c", &script]));
+    let session = daemon.attach(&job, "--domain thread");
+    job.nudge();
+    job.finish();
+    let report = session.stop();
+    assert!(report["not_measured"].mentions("limits.attach_time_percent"), "{report}");
+    assert!(report["gaps"].mentions("before all its libraries were probed"), "{report}");
+    assert_eq!(report.count("pthread_create"), 6, "the inherited probes still count");
+}
+
 /// Field case 17, beside a flood and many threads. `ROCPROFSYS_SOAK` is the seconds to go on for.
 #[test]
 fn under_churn_counts_stay_exact_and_the_daemon_levels_off() {

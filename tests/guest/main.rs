@@ -1,5 +1,7 @@
-//! Tests that need two NUMA nodes or the KFD driver, or that trace a whole host.
+//! Tests that need two NUMA nodes or the KFD driver, that trace a whole host, or that stall a
+//! file system.
 
+mod fuse;
 mod numa;
 mod rocr;
 mod service;

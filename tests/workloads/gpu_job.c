@@ -92,6 +92,8 @@ int main(int argc, char **argv) {
         while (!pthread_mutex_trylock(&stream_lock)) pthread_mutex_unlock(&stream_lock), sleep_ms(1);
         REPEAT(2) spawn(launch_kernel, NULL);
     }
+    // Each step of 50 ms has this much on the GPU, and waits for the other ranks for the rest.
+    MODE("rank") for (SAY("{}");; sleep_ms(50 - atol(argv[2]))) wait_ms(atol(argv[2]), HSA_WAIT_STATE_ACTIVE);
     MODE("fibers") {
         static char stack[1 << 16];
         REPEAT(20) {

@@ -1,6 +1,7 @@
 // Programs that hang, and some that only look as if they could.
 #include "workload.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <signal.h>
@@ -142,6 +143,12 @@ int main(int argc, char **argv) {
         spawn(hold, argv);
         while (!tids[1]) sleep_ms(1);
         spawn(spin, NULL);
+    }
+    // Puts a page of a file, still unread, in the middle of its own environment.
+    MODE("backed") {
+        void *page = (void *)(((long)getenv("PADDING") + 4095) & ~4095L);
+        CHECK(mmap(page, 4096, PROT_READ, MAP_PRIVATE | MAP_FIXED, open(argv[2], O_RDONLY), 0) == page);
+        spawn(idle_worker, NULL);
     }
     MODE("healthy") {
         if (argc < 4) spawn(change_order, NULL);

@@ -24,7 +24,7 @@ const DEBIAN: [(Needs, &str); 4] = [
         Needs::Tests,
         "g++ libnuma-dev libhsa-runtime-dev libamdhip64-5 libopenmpi-dev openmpi-bin numactl rocminfo sysbench python3 libc-devtools libc6-dbg binutils gdb cppcheck",
     ),
-    (Needs::Tests, "qemu-system-x86 busybox-static cpio kmod xz-utils"),
+    (Needs::Tests, "qemu-system-x86 bindfs busybox-static cpio kmod xz-utils"),
     (Needs::Tests, "chromium curl golang-go iproute2 openssl prometheus rpm systemd tmux"),
     (Needs::Benchmarks, "bpftrace coz-profiler elfutils linux-perf pigz time uftrace"),
 ];

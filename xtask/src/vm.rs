@@ -12,7 +12,7 @@ use crate::test_binary;
 /// Each series, and the Debian package that depends on its newest kernel.
 const KERNELS: [(&str, &str); 2] =
     [("6.1", "linux-image-amd64"), ("6.12", "linux-image-6.12-amd64")];
-const MODULES: [&str; 5] = ["virtio_pci", "9pnet_virtio", "9p", "overlay", "amdgpu"];
+const MODULES: [&str; 6] = ["virtio_pci", "9pnet_virtio", "9p", "overlay", "fuse", "amdgpu"];
 /// The host's tests that depend most on the kernel. Emulation makes the others slow to repeat.
 const QUICK_TESTS: [&str; 9] = [
     "every_lock_call",

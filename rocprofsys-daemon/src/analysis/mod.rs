@@ -18,6 +18,8 @@ pub mod primitive;
 pub mod ranks;
 pub mod threads;
 
+use std::cmp::Reverse;
+
 use calls::Calls;
 use holds::Holds;
 use hsa::Hsa;
@@ -29,22 +31,42 @@ use markers::Markers;
 use numa::Numa;
 use pairing::Pairing;
 use rocprofsys_common::event::kind;
-use rocprofsys_proto::{Cost, Finding, Report};
+use rocprofsys_proto::{self as proto, Cost, Finding, Report, Thread};
 
-use crate::recording::Recording;
+use crate::recording::{Event, Recording};
 
 pub fn finding(kind: &str, text: String, tids: Vec<u32>) -> Finding {
     Finding { kind: kind.into(), text, tids }
 }
 
-/// One pass over the events. `running` says that the session has not ended.
-pub fn report(recording: &Recording, running: bool) -> Report {
-    let index = &Index::new(recording);
-    let (facts, origin) = (index.facts, index.origin);
-    let (mut pairing, mut calls, mut holds, mut locks) =
-        (Pairing::default(), Calls::new(index), Holds::new(index), Locks::new(index));
-    let (mut markers, mut hsa, mut numa) = (Markers::new(index), Hsa::new(index), Numa::new(index));
-    let damaged_blocks = recording.for_each_event(|event| {
+/// The analyses that fold a recording's events, in one pass.
+struct Folds<'a> {
+    index: &'a Index<'a>,
+    pairing: Pairing,
+    calls: Calls<'a>,
+    holds: Holds,
+    locks: Locks<'a>,
+    markers: Markers<'a>,
+    hsa: Hsa<'a>,
+    numa: Numa<'a>,
+}
+
+impl<'a> Folds<'a> {
+    fn new(index: &'a Index) -> Self {
+        Self {
+            index,
+            pairing: Pairing::default(),
+            calls: Calls::new(index),
+            holds: Holds::new(index),
+            locks: Locks::new(index),
+            markers: Markers::new(index),
+            hsa: Hsa::new(index),
+            numa: Numa::new(index),
+        }
+    }
+
+    fn add(&mut self, event: Event) {
+        let Self { index, pairing, calls, holds, locks, markers, hsa, numa } = self;
         calls.count(event);
         if event.is_call() {
             calls.call(event, pairing.call(event));
@@ -55,7 +77,8 @@ pub fn report(recording: &Recording, running: bool) -> Report {
             holds.waited(index, event, wait);
         } else if event.header.kind == kind::RETURN {
             for open in pairing.returned(event) {
-                let (call, range) = (open.event(), markers.current(open.event().header.tid));
+                let call = open.event();
+                let range = markers.current(call.header.tid);
                 calls.returned(&open, event);
                 holds.returned(call, event);
                 markers.returned(call, event);
@@ -63,104 +86,80 @@ pub fn report(recording: &Recording, running: bool) -> Report {
                 numa.returned(call, event);
             }
         } else if event.header.kind == kind::MIGRATION {
-            numa.migrated(event, &pairing);
-        }
-    });
-    // Where a return may have been missed, an open call is no sign of a wait in progress.
-    let has_all_returns = index.lost(kind::RETURN) == 0 && damaged_blocks == 0;
-    for thread in index.threads.iter().filter(|thread| thread.ended == 0 && has_all_returns) {
-        let range = markers.current(thread.tid);
-        for open in pairing
-            .around(thread.pid, thread.tid)
-            .filter(|open| open.event().header.time > facts.detached)
-        {
-            hsa.unfinished(open.event(), thread, &mut markers.ranges[range]);
+            numa.migrated(event, pairing);
         }
     }
-    markers.close_the_rest();
 
-    let (lock_table, contention) = locks.finish(&holds);
+    fn add_unfinished_calls(&mut self) {
+        for thread in self.index.threads.iter().filter(|thread| thread.ended == 0) {
+            let range = self.markers.current(thread.tid);
+            for call in self.pairing.around(thread.pid, thread.tid).map(|open| open.event()) {
+                if call.header.time > self.index.facts.detached {
+                    self.hsa.unfinished(call, thread, &mut self.markers.ranges[range]);
+                }
+            }
+        }
+    }
+}
+
+/// `running` says that the session has not ended.
+pub fn report(recording: &Recording, running: bool) -> Report {
+    let index = &Index::new(recording);
+    let Index { facts, origin, .. } = index;
+    let mut folds = Folds::new(index);
+    let damaged_blocks = recording.for_each_event(|event| folds.add(event));
+    // Where a return may have been missed, an open call is no sign of a wait in progress.
+    if index.lost(kind::RETURN) == 0 && damaged_blocks == 0 {
+        folds.add_unfinished_calls();
+    }
+    let Folds { pairing, calls, holds, mut locks, mut markers, hsa, numa, .. } = folds;
+    markers.close_the_rest();
+    markers.ranges.retain(|range| !range.name.is_empty() || range.hsa_calls > 0);
+    markers.ranges.sort_by_key(|range| Reverse(range.total_ns));
+
+    let (lock_table, mut contention) = locks.finish(&holds);
     let threads = threads::describe(index, &locks.explained, &hsa.waited);
     let (numa, mismatches) = numa.finish(&hsa.queue_agents);
     let (hsa, stalls) = hsa.finish();
-    // The calls say more about an HSA wait than a snapshot does, unless it began before them.
-    let is_news = |found: &&Finding| {
-        found.kind != "hsa_wait"
-            || found.text.contains("others wait")
-            || !hsa.waits.iter().any(|wait| wait.tids.contains(&found.tids[0]))
-    };
-    let hangs = facts
-        .snapshots
-        .last()
-        .into_iter()
-        .flat_map(|snapshot| &snapshot.findings)
-        .filter(is_news)
+    let snapshot = facts.snapshots.last();
+    let seen = snapshot.iter().flat_map(|snapshot| &snapshot.findings);
+    // One look at a spinning thread says less than the measured waits do.
+    let (spins, hangs): (Vec<_>, Vec<_>) = seen
+        .filter(|found| is_news(found, &hsa))
         .cloned()
-        .collect_vec();
-    let is_hung = |found: &Finding| {
-        hangs.iter().any(|hang| {
-            ["deadlock", "orphaned_lock"].contains(&hang.kind.as_str())
-                && hang.tids.iter().any(|tid| found.tids.contains(tid))
-        })
-    };
-    let contention = contention.into_iter().filter(|found| !is_hung(found)).collect_vec();
-    let target_cpu_ns = threads.iter().map(|thread| thread.cpu_ns).sum();
+        .partition(|found| found.kind == "spinning");
+    contention.retain(|found| !hangs.iter().any(|hang| explains(hang, found)));
 
+    let state = match (facts.end_reason.as_str(), running) {
+        ("", true) => "running",
+        ("", false) => "interrupted",
+        _ => "stopped",
+    };
+    let domains = facts.selections.iter().flat_map(|selected| &selected.domains);
     let mut report = Report {
         session: origin.session,
         host: origin.host.clone(),
         target: origin.target.clone(),
-        state: if !facts.end_reason.is_empty() {
-            "stopped"
-        } else if running {
-            "running"
-        } else {
-            "interrupted"
-        }
-        .into(),
+        state: state.into(),
         end_reason: facts.end_reason.clone(),
         started_unix_ns: origin.started_unix_ns,
         duration_ns: index.duration(),
-        domains: facts
-            .selections
-            .iter()
-            .flat_map(|selected| &selected.domains)
-            .unique()
-            .cloned()
-            .collect(),
-        findings: [hangs, stalls, contention, mismatches, calls.findings()].concat(),
+        domains: domains.unique().cloned().collect(),
+        findings: [hangs, stalls, contention, spins, mismatches, calls.findings()].concat(),
         calls: calls.totals(),
         locks: lock_table,
         processes: threads::processes(index, &threads, &calls.collective_ns),
+        cost: Some(cost(index, &threads)),
         threads,
         events: Some(calls.events()),
         log: calls.into_log(),
-        ranges: markers
-            .ranges
-            .into_iter()
-            .filter(|range| !range.name.is_empty() || range.hsa_calls > 0)
-            .sorted_by_key(|range| !range.total_ns)
-            .collect(),
+        ranges: markers.ranges,
         hsa: Some(hsa),
         numa: Some(numa),
         agents: origin.agents.clone(),
         coverage: limits::coverage(index),
         gaps: limits::gaps(index),
-        cost: Some(Cost {
-            estimated_ns: facts.estimated_cost_ns,
-            target_cpu_ns,
-            percent: crate::text::share(
-                facts.estimated_cost_ns,
-                index.duration().max(target_cpu_ns),
-            ),
-            budget_percent: origin.budget_percent,
-            actions: facts.budget_actions.clone(),
-        }),
-        blocked: facts
-            .snapshots
-            .last()
-            .map(|snapshot| hang::blocked(&snapshot.threads))
-            .unwrap_or_default(),
+        blocked: snapshot.map(|snapshot| hang::blocked(&snapshot.threads)).unwrap_or_default(),
         ..Report::default()
     };
     report.findings.extend(ranks::stragglers([&report].into_iter()));
@@ -171,4 +170,29 @@ pub fn report(recording: &Recording, running: bool) -> Report {
     };
     report.not_measured = limits::sentences(index, &report, shortfall);
     report
+}
+
+/// The calls say more about an HSA wait than a snapshot does, unless it began before them.
+fn is_news(seen: &Finding, hsa: &proto::Hsa) -> bool {
+    let was_traced = |tid| hsa.waits.iter().any(|wait| wait.tids.contains(tid));
+    seen.kind != "hsa_wait"
+        || seen.text.contains("others wait")
+        || !seen.tids.first().is_some_and(was_traced)
+}
+
+fn explains(hang: &Finding, contention: &Finding) -> bool {
+    ["deadlock", "orphaned_lock"].contains(&hang.kind.as_str())
+        && hang.tids.iter().any(|tid| contention.tids.contains(tid))
+}
+
+fn cost(index: &Index, threads: &[Thread]) -> Cost {
+    let target_cpu_ns = threads.iter().map(|thread| thread.cpu_ns).sum();
+    let estimated_ns = index.facts.estimated_cost_ns;
+    Cost {
+        estimated_ns,
+        target_cpu_ns,
+        percent: crate::text::share(estimated_ns, index.duration().max(target_cpu_ns)),
+        budget_percent: index.origin.budget_percent,
+        actions: index.facts.budget_actions.clone(),
+    }
 }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rocprofsys_common::access::Client;
 use rocprofsys_common::control::{MAX_PIDS, MAX_SESSIONS};
 
-use super::object::{Kernel, SMALLEST, take_map, tracepoint};
+use super::object::{Kernel, Sizes, skipped_runs, take_map, tracepoint};
 use crate::mount::mount_privately;
 use crate::refusal::refuse;
 
@@ -46,6 +46,9 @@ pub struct Slot {
     index: u32,
     /// How far below each limit this client must stay.
     margin: u32,
+    /// Every process that may be a member, unless the probes add members too.
+    added: Mutex<Option<Vec<u32>>>,
+    skipped_before: u64,
 }
 
 impl Dispatcher {
@@ -56,7 +59,7 @@ impl Dispatcher {
             return Ok(dispatcher);
         }
         let pins = mount_privately("bpf")?;
-        let mut ebpf = Kernel::get()?.load(&pins, SMALLEST)?;
+        let mut ebpf = Kernel::get()?.load(&pins, &Sizes::SMALLEST)?;
         let Some(Map::Array(members)) = ebpf.map("MEMBERS") else {
             bail!("the object has no map of members")
         };
@@ -94,7 +97,9 @@ impl Slot {
             state.taken |= 1 << index;
             index
         };
-        let slot = Self { dispatcher, index, margin };
+        let skipped_before = skipped_runs(&dispatcher.state.lock().ebpf);
+        let added = Mutex::new(Some(Vec::new()));
+        let slot = Self { dispatcher, index, margin, added, skipped_before };
         slot.listen(None)?;
         Ok(slot)
     }
@@ -105,6 +110,14 @@ impl Slot {
 
     pub fn pins(&self) -> &OwnedFd {
         &self.dispatcher.pins
+    }
+
+    pub fn expect_forks(&self) {
+        *self.added.lock() = None;
+    }
+
+    pub fn skipped_runs(&self) -> u64 {
+        skipped_runs(&self.dispatcher.state.lock().ebpf).saturating_sub(self.skipped_before)
     }
 
     pub fn has_member(&self, pid: u32) -> bool {
@@ -122,6 +135,9 @@ impl Slot {
             refuse!(OverLimit, "process {pid} is already in too many sessions; stop one first");
         }
         word.fetch_or(self.bit(), Ordering::SeqCst);
+        if let Some(added) = &mut *self.added.lock() {
+            added.push(pid);
+        }
         Ok(())
     }
 
@@ -160,7 +176,8 @@ impl Drop for Slot {
         if let Err(error) = self.listen(None) {
             tracing::error!("cannot leave the scheduler dispatcher: {error:#}");
         }
-        for pid in (0..MAX_PIDS).filter(|&pid| self.has_member(pid)) {
+        let sweep = || (0..MAX_PIDS).filter(|&pid| self.has_member(pid)).collect();
+        for pid in self.added.lock().take().unwrap_or_else(sweep) {
             self.remove_member(pid);
         }
         self.dispatcher.state.lock().taken &= !self.bit();

@@ -9,9 +9,10 @@ mod object;
 mod ring;
 mod tracefs;
 pub mod uprobes;
+pub mod uretprobes;
 
 use std::io::Read;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -25,7 +26,7 @@ use aya::programs::{Iter, PerfEvent, UProbe};
 use aya_log::EbpfLogger;
 use dispatcher::HOOKS;
 pub use dispatcher::Slot;
-use object::{Kernel, Plain, SMALLEST, program, take_map, tracepoint};
+use object::{Kernel, Plain, Sizes, program, skipped_runs, take_map, tracepoint};
 use parking_lot::Mutex;
 pub use ring::{Doorbell, Ring};
 use rocprofsys_common::access::Client;
@@ -64,6 +65,37 @@ pub enum Purpose {
     Snapshot,
 }
 
+impl Purpose {
+    fn sizes(self) -> Result<Sizes> {
+        const MIB: u32 = 1 << 20;
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
+        Ok(match self {
+            Self::Session { ring_bytes, threads, samples } => Sizes {
+                events: ring_bytes,
+                notices: 4 * MIB,
+                // Samples pile up while the first symbols are read, for seconds on a crowded host.
+                stacks: if samples { ring_bytes.clamp(16 * MIB, 512 * MIB) * 4 } else { 8 * MIB },
+                threads,
+                sites: MAX_GROUPS * SITES_PER_GROUP,
+                // An LRU map sets entries aside for each CPU.
+                in_flight: threads + 256 * cpus,
+                lock_totals: 16384,
+            },
+            Self::Totals { threads } => Sizes {
+                events: MIB / 4,
+                notices: 2 * MIB,
+                stacks: 4 * MIB,
+                threads,
+                ..Sizes::SMALLEST
+            },
+            // Room for a dozen samples from each CPU.
+            Self::Snapshot => {
+                Sizes { stacks: cpus.next_power_of_two() * MIB / 4, ..Sizes::SMALLEST }
+            }
+        })
+    }
+}
+
 pub struct Rings {
     pub events: Ring,
     pub notices: Ring,
@@ -90,30 +122,10 @@ pub struct Probes {
 
 impl Probes {
     pub fn load(client: Client, purpose: Purpose) -> Result<(Self, Rings)> {
-        const MIB: u32 = 1 << 20;
         prepare()?;
         let (slot, kernel) = (Slot::take(client)?, Kernel::get()?);
-        let mut sizes = SMALLEST;
-        let [events, notices, stacks, thread_table, sites, in_flight, lock_totals] = &mut sizes;
-        match purpose {
-            Purpose::Session { ring_bytes, threads, samples } => {
-                // Samples pile up while the first symbols are read, for seconds on a crowded host.
-                let stack_bytes =
-                    if samples { ring_bytes.clamp(16 * MIB, 512 * MIB) * 4 } else { 8 * MIB };
-                (*events, *notices, *stacks, *thread_table) =
-                    (ring_bytes, 4 * MIB, stack_bytes, threads);
-                // An LRU map sets entries aside for each CPU.
-                let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
-                (*sites, *in_flight, *lock_totals) =
-                    (MAX_GROUPS * SITES_PER_GROUP, threads + 256 * cpus, 16384);
-            }
-            Purpose::Totals { threads } => {
-                (*events, *notices, *stacks, *thread_table) = (MIB / 4, 2 * MIB, 4 * MIB, threads)
-            }
-            Purpose::Snapshot => *stacks = 4 * MIB,
-        }
-        let wakeup_bytes = u64::from(*events / 8);
-        let mut ebpf = kernel.load(slot.pins(), sizes)?;
+        let sizes = purpose.sizes()?;
+        let mut ebpf = kernel.load(slot.pins(), &sizes)?;
         program::<Iter>(&mut ebpf, "list_tasks")?
             .load("task", &kernel.btf)
             .context("the kernel refused the task iterator")?;
@@ -123,7 +135,7 @@ impl Probes {
             member_bit: slot.bit(),
             client,
             stack_interval_ns: u64::MAX,
-            wakeup_bytes,
+            wakeup_bytes: u64::from(sizes.events / 8),
             wait_events: 0,
             epoch: 0,
             filter,
@@ -147,6 +159,7 @@ impl Probes {
         };
         probes.steer(|_| {})?;
         if !matches!(purpose, Purpose::Snapshot) {
+            probes.slot.expect_forks();
             for event in ["exit", "exec", "fork"] {
                 probes
                     .programs
@@ -239,17 +252,7 @@ impl Probes {
 
     /// How often the kernel skipped one of the programs because another was running on its CPU.
     pub fn skipped_runs(&self) -> u64 {
-        let programs = self.programs.lock();
-        let skips = programs.ebpf.programs().filter_map(|(_, program)| {
-            let info = std::fs::read_to_string(format!(
-                "/proc/self/fdinfo/{}",
-                program.fd().ok()?.as_fd().as_raw_fd()
-            ))
-            .ok()?;
-            info.lines()
-                .find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
-        });
-        skips.sum()
+        skipped_runs(&self.programs.lock().ebpf) + self.slot.skipped_runs()
     }
 
     /// Makes every probe record nothing more. Detaching them takes longer, and can follow.

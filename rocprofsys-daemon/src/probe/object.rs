@@ -1,12 +1,13 @@
 //! Loading the BPF object, and its programs as they are needed.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::Map;
-use aya::programs::BtfTracePoint;
+use aya::programs::{BtfTracePoint, Program, ProgramError};
 use aya::{Btf, Ebpf, EbpfLoader};
+use aya_obj::btf::BtfKind;
 use parking_lot::Mutex;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -15,10 +16,29 @@ use super::layout;
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 /// The maps that the dispatcher and every session have in common.
 const SHARED_MAPS: [&str; 4] = ["MEMBERS", "ON_SWITCH", "ON_WAKING", "PENDING"];
-/// The maps whose sizes a session chooses.
-pub const SIZED_MAPS: [&str; 7] =
-    ["EVENTS", "NOTICES", "STACKS", "THREADS", "SITES", "IN_FLIGHT", "LOCK_TOTALS"];
-pub const SMALLEST: [u32; 7] = [4096, 4096, 4096, 1, 1, 1, 1];
+
+/// Of the rings in bytes, and of the tables in entries.
+pub struct Sizes {
+    pub events: u32,
+    pub notices: u32,
+    pub stacks: u32,
+    pub threads: u32,
+    pub sites: u32,
+    pub in_flight: u32,
+    pub lock_totals: u32,
+}
+
+impl Sizes {
+    pub const SMALLEST: Self = Self {
+        events: 4096,
+        notices: 4096,
+        stacks: 4096,
+        threads: 1,
+        sites: 1,
+        in_flight: 1,
+        lock_totals: 1,
+    };
+}
 
 /// Lets aya read and write a record from `rocprofsys_common`.
 #[derive(Clone, Copy)]
@@ -60,8 +80,12 @@ impl Kernel {
         Ok(Self { btf, loader: Mutex::new(loader) })
     }
 
+    pub fn has_function(&self, name: &str) -> bool {
+        self.btf.id_by_type_name_kind(name, BtfKind::Func).is_ok()
+    }
+
     /// Creates a set of maps. Those shared are pinned in `pins` by the first load, and reused.
-    pub fn load(&self, pins: &OwnedFd, sizes: [u32; 7]) -> Result<Ebpf> {
+    pub fn load(&self, pins: &OwnedFd, sizes: &Sizes) -> Result<Ebpf> {
         let mut loader = self.loader.lock();
         for name in SHARED_MAPS {
             loader.map_pin_path(
@@ -69,9 +93,14 @@ impl Kernel {
                 std::path::PathBuf::from(format!("/proc/self/fd/{}/{name}", pins.as_raw_fd())),
             );
         }
-        for (name, size) in SIZED_MAPS.into_iter().zip(sizes) {
-            loader.map_max_entries(name, size);
-        }
+        loader
+            .map_max_entries("EVENTS", sizes.events)
+            .map_max_entries("NOTICES", sizes.notices)
+            .map_max_entries("STACKS", sizes.stacks)
+            .map_max_entries("THREADS", sizes.threads)
+            .map_max_entries("SITES", sizes.sites)
+            .map_max_entries("IN_FLIGHT", sizes.in_flight)
+            .map_max_entries("LOCK_TOTALS", sizes.lock_totals);
         loader.load(OBJECT).context("cannot create the BPF maps")
     }
 }
@@ -85,7 +114,7 @@ pub fn take_map<T: TryFrom<Map, Error = aya::maps::MapError>>(
 
 pub fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T>
 where
-    &'a mut T: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
+    &'a mut T: TryFrom<&'a mut Program, Error = ProgramError>,
 {
     Ok(ebpf
         .program_mut(name)
@@ -105,6 +134,17 @@ pub fn tracepoint<'a>(
         loaded.with_context(|| format!("the kernel refused the {tracepoint} probe"))?;
     }
     Ok(program)
+}
+
+/// How often the kernel skipped one of the programs because another was running on its CPU.
+pub fn skipped_runs(ebpf: &Ebpf) -> u64 {
+    let of_program = |(_, program): (_, &Program)| {
+        let descriptor = program.fd().ok()?.as_fd().as_raw_fd();
+        let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}")).ok()?;
+        let count = info.lines().find_map(|line| line.strip_prefix("recursion_misses:"))?;
+        count.trim().parse::<u64>().ok()
+    };
+    ebpf.programs().filter_map(of_program).sum()
 }
 
 #[cfg(test)]

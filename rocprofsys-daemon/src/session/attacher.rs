@@ -1,6 +1,6 @@
 //! Keeping the kernel's uprobes equal to what the planner needs, in every process.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
@@ -36,25 +36,48 @@ pub struct Attacher {
 #[derive(Default)]
 pub struct Anchors {
     pin: Option<OwnedFd>,
-    /// Each with the time since which new tasks of the anchoring thread inherit it.
-    held: HashMap<u64, (Result<Anchor, ()>, u64)>,
+    held: HashMap<u64, Held>,
     inherited: HashSet<u64>,
+}
+
+struct Held {
+    /// `None` if the kernel refused.
+    anchor: Option<Anchor>,
+    /// New tasks of the anchoring thread inherit it from this time.
+    since: u64,
+}
+
+pub struct Lacking {
+    number: u64,
+    /// Those of the group's files that the process maps.
+    files: Vec<String>,
 }
 
 impl Anchors {
     /// What a child that the anchoring thread forked at `time` has had from its start.
     pub fn for_child(&self, time: u64) -> Self {
         let earlier =
-            self.held.iter().filter(|(_, (anchor, since))| anchor.is_ok() && *since < time);
+            self.held.iter().filter(|(_, held)| held.anchor.is_some() && held.since < time);
         Self { inherited: earlier.map(|(&number, _)| number).collect(), ..Self::default() }
     }
 
     pub fn held_since(&self) -> Option<u64> {
-        self.held.values().map(|(_, since)| *since).min()
+        self.held.values().map(|held| held.since).min()
     }
 
     pub fn has_inherited(&self) -> bool {
         !self.inherited.is_empty()
+    }
+
+    pub fn distrust_inherited(&mut self) {
+        self.inherited.clear();
+    }
+
+    fn pin(&mut self, tid: u32) -> Result<()> {
+        if self.pin.is_none() {
+            self.pin = Some(pin_events(tid)?);
+        }
+        Ok(())
     }
 }
 
@@ -126,47 +149,39 @@ impl Attacher {
         free.with_context(|| format!("the session already has {MAX_GROUPS} groups of probes"))
     }
 
-    /// Puts the groups that concern the space into the process. Gives the files whose probes it
-    /// did not have until now, and the first failure, which is not tried again.
+    /// The groups that concern the space and that the process does not hold.
+    pub fn lacking(&self, planner: &Planner, anchors: &Anchors, space: &Space) -> Vec<Lacking> {
+        let mapped: HashSet<_> =
+            space.modules.iter().map(|module| planner.file_id(&module.binary)).collect();
+        let unheld = self.groups.iter().filter(|(number, _)| !anchors.held.contains_key(number));
+        let lacking = unheld.map(|(&number, attached)| {
+            let files = attached.files.iter().filter(|(id, _)| mapped.contains(id));
+            Lacking { number, files: files.map(|(_, name)| name.clone()).collect() }
+        });
+        lacking.filter(|group| !group.files.is_empty()).collect()
+    }
+
+    /// Puts groups into a process. Gives the files whose probes it did not have until now, and the
+    /// last failure, which is not tried again.
     pub fn anchor(
         &self,
         probes: &Probes,
-        planner: &Planner,
         anchors: &mut Anchors,
         tid: u32,
-        space: &Space,
+        lacking: &[Lacking],
     ) -> (Vec<String>, Result<()>) {
-        let mapped: HashSet<_> =
-            space.modules.iter().map(|module| planner.file_id(&module.binary)).collect();
-        let (mut late, mut outcome) = (Vec::new(), Ok(()));
-        for (number, attached) in self
-            .groups
-            .iter()
-            .filter(|(number, _)| !anchors.held.contains_key(number))
-            .collect_vec()
-        {
-            let files = attached
-                .files
-                .iter()
-                .filter(|(id, _)| mapped.contains(id))
-                .map(|(_, name)| name.clone())
-                .collect_vec();
-            if files.is_empty() {
-                continue;
-            }
-            let mut anchor = || {
-                if anchors.pin.is_none() {
-                    anchors.pin = Some(pin_events(tid)?);
-                }
-                probes.anchor(&attached.group, tid)
-            };
-            let anchor = anchor().map_err(|error| outcome = Err(error));
-            anchors.held.insert(*number, (anchor, now()));
+        let mut late = BTreeSet::new();
+        let mut outcome = Ok(());
+        for Lacking { number, files } in lacking {
+            let anchor =
+                anchors.pin(tid).and_then(|()| probes.anchor(&self.groups[number].group, tid));
+            let anchor = anchor.map_err(|error| outcome = Err(error)).ok();
+            anchors.held.insert(*number, Held { anchor, since: now() });
             if !anchors.inherited.contains(number) {
-                late.extend(files);
+                late.extend(files.iter().cloned());
             }
         }
-        (late.into_iter().sorted().dedup().collect(), outcome)
+        (late.into_iter().collect(), outcome)
     }
 }
 

@@ -1,14 +1,21 @@
 //! Making a target's processes members of a session.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::Result;
 use rocprofsys_common::access::denial;
 use rocprofsys_common::task::Task;
 
+use super::pace::Pace;
 use crate::probe::Probes;
 use crate::refusal::refuse;
 use crate::target::{Census, Selector};
+
+/// A census reads all of `/proc`, so on a busy host it is taken less often.
+pub fn census_pace() -> Pace {
+    Pace::new(0.2, Duration::ZERO)
+}
 
 pub struct Enrolled {
     pub tasks: Vec<Task>,

@@ -1,23 +1,24 @@
 //! One process of a session, and how far its probes can be trusted.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rocprofsys_common::task::Task;
 use rocprofsys_proto as proto;
-
 use rustix::io::Errno;
 
 use super::Context;
 use super::attacher::Anchors;
+use super::pace::Pace;
 use crate::probe::{janitor, now};
-use crate::target::{Process, workload};
+use crate::target::{Process, Silent, workload};
 use crate::text::from_c_string;
 
 const MILLISECOND: u64 = 1_000_000;
 /// The loader maps libraries, and a runtime fills its tables, at a pace that nothing reports.
 const LAST_RETRY: u64 = 256 * MILLISECOND;
-/// Reading a process's pages may take at most one part in this many of the time.
-const RESIDENCY_DUTY: u64 = 200;
+/// The share of the time that reading a process's pages may take.
+const RESIDENCY_PERCENT: f64 = 0.5;
 
 pub struct Followed {
     pub fact: proto::Process,
@@ -31,7 +32,7 @@ pub struct Followed {
     pub scan_at: Option<u64>,
     retry_after: Option<u64>,
     pub exited: Option<u64>,
-    residency_due: u64,
+    residency: Pace,
 }
 
 impl Followed {
@@ -53,7 +54,7 @@ impl Followed {
             scan_at: Some(0),
             retry_after: None,
             exited: None,
-            residency_due: 0,
+            residency: Pace::new(RESIDENCY_PERCENT, Duration::ZERO),
         }
     }
 
@@ -102,7 +103,9 @@ impl Followed {
             context.probes.tasks().ok()?.iter().find(|task| task.pid == pid).map(|task| task.tid)
         });
         let process = Process::open(pid, self.tid?, context.client).inspect_err(|error| {
-            if let Some(&(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) = error.downcast_ref() {
+            let is_exhausted =
+                matches!(error.downcast_ref(), Some(&(Errno::MFILE | Errno::NFILE | Errno::NOMEM)));
+            if is_exhausted || error.is::<Silent>() {
                 context.note(format!("Some processes have no probes or symbols: {error}."));
             }
         });
@@ -121,12 +124,8 @@ impl Followed {
         let Some(process) = context.members.process(self.fact.pid) else { return };
         let gpus =
             crate::agent::gpu_use(&context.config.host.sysfs, process.pid, &context.origin.agents);
-        let start = now();
-        let resident =
-            (residency && (forced || start >= self.residency_due)).then(|| process.residency());
-        if resident.is_some() {
-            self.residency_due = start + (now() - start) * RESIDENCY_DUTY;
-        }
+        let is_wanted = residency && (forced || self.residency.is_due());
+        let resident = is_wanted.then(|| self.residency.run(|| process.residency()));
         // A process that is exiting shows nothing, and what it last had says more.
         self.update(context, |fact| {
             if let Some(resident) = resident.filter(|resident| !resident.is_empty()) {

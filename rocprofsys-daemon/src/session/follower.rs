@@ -13,15 +13,19 @@ use zerocopy::FromBytes;
 use super::attacher::{Anchors, Attacher};
 use super::budget::Budget;
 use super::followed::Followed;
+use super::pace::Pace;
 use super::planner::Planner;
 use super::threads::Threads;
 use super::{Context, TICK, enrol};
 use crate::catalog::Selection;
 use crate::probe::{Ring, janitor, now};
-use crate::target::{Selector, Space};
+use crate::target::{Selector, Silent, Space};
 
 /// Closing a process's anchors takes its children's inherited probes too, so it waits this long.
 const GRACE: u64 = 1_000_000_000;
+const TOO_MANY_NEWCOMERS: &str = "Processes started faster than limits.attach_time_percent lets \
+    probes be set, so some may have had them late or never.";
+const ANCHORING_HORIZON: Duration = Duration::from_secs(10);
 
 pub struct Follower {
     notices: Ring,
@@ -38,7 +42,8 @@ pub struct Follower {
     /// Whether the last process to leave did so by becoming another user's.
     lost_access: bool,
     last_tick: u64,
-    next_census: u64,
+    census: Pace,
+    anchoring: Pace,
 }
 
 impl Follower {
@@ -66,7 +71,8 @@ impl Follower {
             starting: true,
             lost_access: false,
             last_tick: context.origin.started,
-            next_census: 0,
+            census: enrol::census_pace(),
+            anchoring: Pace::new(context.config.limits.attach_time_percent, ANCHORING_HORIZON),
         }
     }
 
@@ -169,14 +175,11 @@ impl Follower {
     }
 
     fn tick(&mut self, context: &Context) -> Result<()> {
-        let (previous, start) = (std::mem::replace(&mut self.last_tick, now()), now());
-        if self.selector.is_open() && start >= self.next_census {
-            context.optional(
-                "Some processes were not traced",
-                enrol::newcomers(&context.probes, &self.selector),
-            );
-            // A census reads all of /proc, so on a busy host it is taken less often.
-            self.next_census = start + (now() - start) * 500;
+        let start = now();
+        let previous = std::mem::replace(&mut self.last_tick, start);
+        if self.selector.is_open() && self.census.is_due() {
+            let enrolled = self.census.run(|| enrol::newcomers(&context.probes, &self.selector));
+            context.optional("Some processes were not traced", enrolled);
         }
         self.list_threads(context)?;
         self.threads.end_unseen_since(context, previous.saturating_sub(GRACE));
@@ -393,7 +396,9 @@ impl Follower {
     ) -> Option<(std::sync::Arc<Space>, bool)> {
         let process = self.processes.get_mut(&pid)?.open(context)?;
         let space = context.members.refresh(pid, &context.library, reread).map_err(|error| {
-            if process.runs_the_same_program() && process.code_size().is_some() {
+            if error.is::<Silent>()
+                || process.runs_the_same_program() && process.code_size().is_some()
+            {
                 context.note(format!("Process {pid} may lack probes and symbols: {error:#}."));
             }
         });
@@ -417,8 +422,16 @@ impl Follower {
         else {
             return;
         };
-        let (late, outcome) =
-            self.attacher.anchor(&context.probes, &self.planner, &mut process.anchors, tid, space);
+        let lacking = self.attacher.lacking(&self.planner, &process.anchors, space);
+        let is_in_time = self.starting || self.held == Some(pid);
+        if !lacking.is_empty() && !is_in_time && !self.anchoring.is_due() {
+            // A later tick tries again. By then its parent's anchors may have gone.
+            process.anchors.distrust_inherited();
+            return context.note(TOO_MANY_NEWCOMERS.into());
+        }
+        let mut anchor =
+            || self.attacher.anchor(&context.probes, &mut process.anchors, tid, &lacking);
+        let (late, outcome) = if is_in_time { anchor() } else { self.anchoring.run(anchor) };
         let has_exited = |error: &anyhow::Error| {
             error.downcast_ref::<std::io::Error>().and_then(|e| e.raw_os_error())
                 == Some(libc::ESRCH)
@@ -428,7 +441,7 @@ impl Follower {
             Err(error) if !has_exited(&error) => {
                 context.gap(pid, start, None, format!("{files} could not be probed: {error:#}"))
             }
-            _ if late.is_empty() || self.starting || self.held == Some(pid) => {}
+            _ if late.is_empty() || is_in_time => {}
             _ => context.gap(pid, start, Some(now()), format!("the probes in {files} came late")),
         }
         (process.probed_until, process.has_new_code) = (scanned, false);

@@ -13,6 +13,7 @@ pub mod inspect;
 mod members;
 pub mod monitor;
 mod namer;
+mod pace;
 mod planner;
 mod recorder;
 pub mod store;

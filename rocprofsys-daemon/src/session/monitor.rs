@@ -17,6 +17,7 @@ use rocprofsys_proto::Agent;
 use zerocopy::FromBytes;
 
 use super::members::Members;
+use super::pace::Pace;
 use super::unwinder::read_copies;
 use super::{Requester, budget, enrol};
 use crate::analysis::primitive::{Primitive, polled};
@@ -90,7 +91,7 @@ impl Monitor {
             polls,
             totals,
             last_round: now(),
-            next_census: 0,
+            census: enrol::census_pace(),
             sampling: false,
         };
         let monitor = Arc::new(Self(Mutex::default()));
@@ -142,7 +143,7 @@ struct Watcher {
     polls: HashMap<(u64, u64), Option<Primitive>>,
     totals: Totals,
     last_round: u64,
-    next_census: u64,
+    census: Pace,
     sampling: bool,
 }
 
@@ -161,8 +162,8 @@ impl Watcher {
 
     fn round(&mut self) -> Result<()> {
         let start = now();
-        let (elapsed, is_census) =
-            (start - std::mem::replace(&mut self.last_round, start), start >= self.next_census);
+        let elapsed = start - std::mem::replace(&mut self.last_round, start);
+        let is_census = self.census.is_due();
         if is_census {
             self.selectors
                 .iter()
@@ -182,8 +183,7 @@ impl Watcher {
         exited.retain(|notice| notice.kind != notice::EXEC);
         tasks.iter().unique_by(|task| task.pid).for_each(|task| self.place(task, is_census));
         if is_census {
-            // Reading all of /proc takes at most one part in 500 of the time.
-            self.next_census = start + (now() - start) * 500;
+            self.census.charge(start);
         }
         self.read_samples();
         self.read_migrations();

@@ -110,15 +110,9 @@ impl Namer {
         }
         for question in &texts {
             if self.texts.len() < MAX_TEXTS && self.texts.insert((question.pid, question.address)) {
-                let bytes = context
-                    .members
-                    .process(question.pid)
-                    .map(|process| process.read(question.address, 255));
-                found.extend(
-                    bytes
-                        .filter(|bytes| !bytes.is_empty())
-                        .map(|bytes| name(question, from_c_string(&bytes))),
-                );
+                let process = context.members.process(question.pid);
+                let bytes = process.and_then(|process| process.read(question.address, 255));
+                found.extend(bytes.map(|bytes| name(question, from_c_string(&bytes))));
             }
         }
         context.facts.lock().names.extend(found);

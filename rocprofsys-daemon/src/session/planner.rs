@@ -12,6 +12,7 @@ use rocprofsys_proto::{Coverage, Function};
 use super::Context;
 use crate::catalog::{LOADER_FUNCTIONS, is_pthread, values};
 use crate::probe::uprobes::is_same_file;
+use crate::probe::uretprobes;
 use crate::target::elf::{Exits, Plan};
 use crate::target::names::InFile;
 use crate::target::{Binary, Module, Process, Space};
@@ -217,17 +218,32 @@ impl Planner {
                 if !self.forwarded.contains_key(&key)
                     && let Some((target, address)) = follow(table, slot).or(named)
                 {
-                    target.table_names.lock().entry(address).or_insert_with(|| function.name.clone());
-                    self.forwarded.insert(key, Returns::in_file(&target, context.library.exits(&target, address)));
+                    target
+                        .table_names
+                        .lock()
+                        .entry(address)
+                        .or_insert_with(|| function.name.clone());
+                    self.forwarded.insert(
+                        key,
+                        Returns::in_file(&target, context.library.exits(&target, address)),
+                    );
                 }
                 self.forwarded.get(&key).cloned().unwrap_or(Returns::NotYet)
             }
-            Exits::Unknown(_) if function.name == NEEDS_URETPROBE => match self.uretprobes_allowed {
-                true => Returns::ByUretprobe,
-                false => Returns::Unknown("its result needs a uretprobe, which is unsafe under the target's seccomp filter".into()),
-            },
+            Exits::Unknown(_) if function.name == NEEDS_URETPROBE => self.by_uretprobe(),
             _ => Returns::in_file(binary, plan.exits.clone()),
         }
+    }
+
+    fn by_uretprobe(&self) -> Returns {
+        let danger = if !self.uretprobes_allowed {
+            "is unsafe under the target's seccomp filter"
+        } else if !uretprobes::are_safe() {
+            "this kernel would let a later seccomp filter kill the target for"
+        } else {
+            return Returns::ByUretprobe;
+        };
+        Returns::Unknown(format!("its result needs a uretprobe, which {danger}"))
     }
 
     /// Gives the function's coverage and a note on it.

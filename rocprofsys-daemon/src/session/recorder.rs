@@ -40,29 +40,29 @@ pub struct Recorder {
     /// The kernel's counts when they were last read.
     losses: Box<Losses>,
     lock_totals: HashMap<LockKey, LockTotal>,
+    /// By process and address.
     asked_about: FxHashSet<(u32, u64)>,
+    addresses_kept: usize,
     /// Calls and returns by function, since they were last metered.
     hits: FxHashMap<u16, [u64; 2]>,
 }
 
 impl Recorder {
     pub fn new(ring: Ring, writer: Writer, user_bytes: Arc<AtomicU64>) -> Self {
-        let (block, stopped, missed, missed_waits, lock_totals, asked_about, hits) =
-            Default::default();
-        let (losses, last_write) = (Box::new(Losses::new_zeroed()), now());
         Self {
             ring,
             writer,
             user_bytes,
-            block,
-            stopped,
-            last_write,
-            missed,
-            missed_waits,
-            losses,
-            lock_totals,
-            asked_about,
-            hits,
+            block: Block::default(),
+            stopped: None,
+            last_write: now(),
+            missed: Missed::default(),
+            missed_waits: FxHashMap::default(),
+            losses: Box::new(Losses::new_zeroed()),
+            lock_totals: HashMap::new(),
+            asked_about: FxHashSet::default(),
+            addresses_kept: 0,
+            hits: FxHashMap::default(),
         }
     }
 
@@ -204,9 +204,7 @@ impl Recorder {
     /// Writes all that is known. Facts that cannot be written stay in the context.
     pub fn flush(&mut self, context: &Context) -> Result<()> {
         let since = std::mem::replace(&mut self.last_write, now());
-        if self.asked_about.len() > MAX_REMEMBERED_ADDRESSES {
-            self.asked_about.clear();
-        }
+        self.forget_addresses(context);
         self.write_block(context);
         self.read_losses(context)?;
         let mut missed = std::mem::take(&mut self.missed);
@@ -229,6 +227,16 @@ impl Recorder {
             return Err(error.into());
         }
         Ok(())
+    }
+
+    /// Those of processes that have gone, once there are enough to be worth a pass.
+    fn forget_addresses(&mut self, context: &Context) {
+        if self.asked_about.len() > MAX_REMEMBERED_ADDRESSES {
+            self.asked_about.clear();
+        } else if self.asked_about.len() > 2 * self.addresses_kept {
+            self.asked_about.retain(|&(pid, _)| context.probes.slot.has_member(pid));
+            self.addresses_kept = self.asked_about.len();
+        }
     }
 
     pub fn finish(&mut self, context: &Context) -> Facts {

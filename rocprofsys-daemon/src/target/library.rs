@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -46,10 +45,8 @@ pub struct Binary {
 impl Binary {
     /// Whether it has been written over since it was read.
     pub fn has_changed(&self) -> bool {
-        let read_as = (self.identity.size, self.identity.modified);
-        self.file
-            .metadata()
-            .is_ok_and(|now| (now.size(), (now.mtime(), now.mtime_nsec())) != read_as)
+        let Identity { size, modified, .. } = self.identity;
+        Identity::of(&self.file).is_ok_and(|now| (now.size, now.modified) != (size, modified))
     }
 
     pub fn offset_of(&self, address: u64) -> Option<u64> {
@@ -81,28 +78,27 @@ impl Library {
         Self { limits, patterns, known, recent, quick, slow }
     }
 
-    pub fn find(&self, identity: &Identity) -> Option<Arc<Binary>> {
-        self.known.lock().get(identity)?.upgrade()
-    }
-
-    pub fn add(
+    /// `debug_file` is given the build id.
+    pub fn get_or_add(
         &self,
-        name: String,
-        file: File,
+        name: &str,
         identity: Identity,
+        open: impl FnOnce() -> Result<File>,
         debug_file: impl FnOnce(&[u8]) -> Option<File>,
     ) -> Result<Arc<Binary>> {
-        let (summary, failure, plans, table_names) = Default::default();
+        if let Some(known) = self.known.lock().get(&identity).and_then(Weak::upgrade) {
+            return Ok(known);
+        }
         let mut binary = Binary {
             id: unique_id(),
-            name,
-            file,
+            name: name.into(),
+            file: open()?,
             identity,
-            summary,
+            summary: Summary::default(),
             debug_file: None,
-            failure,
-            plans,
-            table_names,
+            failure: OnceLock::new(),
+            plans: Mutex::default(),
+            table_names: Mutex::default(),
         };
         let request = Request::Summary { file: binary.id, patterns: self.patterns.clone() };
         binary.summary = self.ask_about(&self.quick, &binary, &request)?;

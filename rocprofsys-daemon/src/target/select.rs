@@ -1,19 +1,17 @@
 //! From a target, as a client names it, to process ids.
 
-use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::Result;
-use itertools::Itertools;
 use rocprofsys_common::access::Client;
 use rocprofsys_proto::target::Kind;
 
+use super::census::{Census, Entry, file};
 use super::process::status_numbers;
 use super::workload::{cgroup_paths, from_cgroups, is_sluid};
 use crate::refusal::{Refusal, refuse};
-
-const KERNEL_THREAD: u32 = 0x0020_0000;
 
 /// The processes that a target names, without their descendants.
 pub struct Selector {
@@ -21,77 +19,6 @@ pub struct Selector {
     client: Client,
     /// Only processes below this cgroup are this daemon's to trace.
     cgroup_root: String,
-}
-
-/// One pass over `/proc`.
-pub struct Census(Vec<Entry>);
-
-struct Entry {
-    pid: u32,
-    parent: u32,
-    started: u64,
-    /// The effective user, or root for a process that is not dumpable.
-    owner: u32,
-    is_slurmstepd: bool,
-}
-
-impl Census {
-    pub fn take() -> Self {
-        let processes = procfs::process::all_processes().into_iter().flatten().flatten();
-        let entry = |process: procfs::process::Process| {
-            let stat = process.stat().ok().filter(|stat| stat.flags & KERNEL_THREAD == 0)?;
-            let owner = process.open_relative("stat").ok()?.metadata().ok()?.uid();
-            Some(Entry {
-                pid: stat.pid as u32,
-                parent: stat.ppid as u32,
-                started: stat.starttime,
-                owner,
-                is_slurmstepd: stat.comm == "slurmstepd",
-            })
-        };
-        // The daemon and its helpers are no one's target.
-        let own = std::process::id();
-        let is_own = |entry: &Entry| {
-            entry.pid == own
-                || entry.parent == own
-                    && file(entry.pid, "cmdline").starts_with("rocprofsys-helper")
-        };
-        Self(
-            processes
-                .filter_map(entry)
-                .filter(|entry| !is_own(entry))
-                .sorted_by_key(|entry| entry.pid)
-                .collect(),
-        )
-    }
-
-    pub fn with_descendants(&self, roots: impl IntoIterator<Item = u32>) -> BTreeSet<u32> {
-        let children: HashMap<_, _> =
-            self.0.iter().map(|entry| (entry.parent, entry.pid)).into_group_map();
-        let (mut pending, mut found) = (Vec::from_iter(roots), BTreeSet::new());
-        while let Some(pid) = pending.pop() {
-            if found.insert(pid) {
-                pending.extend(children.get(&pid).into_iter().flatten());
-            }
-        }
-        found
-    }
-
-    /// Whether a pid still names the process that the census found.
-    pub fn is_still_there(&self, pid: u32) -> bool {
-        let stat = procfs::process::Process::new(pid as i32).and_then(|process| process.stat());
-        let counted =
-            self.0.binary_search_by_key(&pid, |entry| entry.pid).map(|index| self.0[index].started);
-        stat.is_ok_and(|stat| Ok(stat.starttime) == counted)
-    }
-
-    /// The SLUID of a job, from the title that root's `slurmstepd` gives itself.
-    fn sluid_of(&self, job: &str) -> Option<String> {
-        let title = format!("slurmstepd: [{job}.");
-        let mut steps = self.0.iter().filter(|entry| entry.is_slurmstepd && entry.owner == 0);
-        let step = steps.find(|entry| file(entry.pid, "cmdline").starts_with(&title))?;
-        Some(from_cgroups(&file(step.pid, "cgroup")).job)
-    }
 }
 
 impl Selector {
@@ -130,35 +57,16 @@ impl Selector {
 
     pub fn roots(&self, census: &Census) -> Vec<u32> {
         let sluid = if let Kind::Job(job) = &self.kind { census.sluid_of(job) } else { None };
-        let matches = |entry: &&Entry| {
-            let cgroups = || file(entry.pid, "cgroup");
-            let is_below = |root: &str| {
-                root == "/"
-                    || cgroup_paths(&cgroups())
-                        .any(|path| std::path::Path::new(path).starts_with(root))
-            };
-            let named = match &self.kind {
-                Kind::Pid(pid) => entry.pid == *pid,
-                _ if !self.client.may_read(entry.owner) => false,
-                Kind::Uid(uid) => entry.owner == *uid,
-                Kind::All(_) => true,
-                Kind::Cgroup(path) => is_below(path),
-                Kind::Job(wanted) => {
-                    let job = from_cgroups(&cgroups()).job;
-                    let claims_it = || {
-                        file(entry.pid, "environ")
-                            .split('\0')
-                            .contains(format!("SLURM_JOB_ID={wanted}").as_str())
-                    };
-                    !entry.is_slurmstepd
-                        && (job == *wanted
-                            || is_sluid(&job)
-                                && sluid.as_ref().map_or_else(claims_it, |id| *id == job))
-                }
-            };
-            named && is_below(&self.cgroup_root)
+        let is_named = |entry: &&Entry| match &self.kind {
+            Kind::Pid(pid) => entry.pid == *pid,
+            _ if !self.client.may_read(entry.owner) => false,
+            Kind::Uid(uid) => entry.owner == *uid,
+            Kind::All(_) => true,
+            Kind::Cgroup(path) => is_below(entry.pid, path),
+            Kind::Job(job) => !entry.is_slurmstepd && is_in_job(entry.pid, job, sluid.as_deref()),
         };
-        census.0.iter().filter(matches).map(|entry| entry.pid).collect()
+        let named = census.entries().filter(is_named).map(|entry| entry.pid);
+        named.filter(|&pid| is_below(pid, &self.cgroup_root)).collect()
     }
 
     pub fn nothing_found(&self) -> anyhow::Error {
@@ -184,50 +92,35 @@ impl std::fmt::Display for Selector {
     }
 }
 
-fn file(pid: u32, name: &str) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default()).into()
+fn is_below(pid: u32, root: &str) -> bool {
+    root == "/" || cgroup_paths(&file(pid, "cgroup")).any(|path| Path::new(path).starts_with(root))
 }
 
-/// A live thread's process and real user.
-pub fn process_of_thread(tid: u32) -> Option<(u32, u32)> {
-    let status = file(tid, "status");
-    let field = |name| status_numbers(&status, name).next().map(|number| number as u32);
-    field("Tgid").zip(field("Uid")).filter(|_| !status.contains("\nState:\tZ"))
+/// Where cgroups are named by SLUID and no step daemon gives the job's, the environment decides.
+fn is_in_job(pid: u32, wanted: &str, sluid: Option<&str>) -> bool {
+    let job = from_cgroups(&file(pid, "cgroup")).job;
+    let claims_it = || {
+        let claim = format!("SLURM_JOB_ID={wanted}");
+        file(pid, "environ").split('\0').any(|variable| variable == claim)
+    };
+    job == wanted || is_sluid(&job) && sluid.map_or_else(claims_it, |sluid| sluid == job)
 }
 
-/// How many CPUs these threads may run on, between them.
-pub fn usable_cpus(tids: impl Iterator<Item = u32>) -> u32 {
-    let sets = tids.filter_map(|tid| {
-        rustix::thread::sched_getaffinity(rustix::process::Pid::from_raw(tid as i32)).ok()
-    });
-    let sets = sets.dedup().collect_vec();
-    (0..rustix::thread::CpuSet::MAX_CPU)
-        .filter(|&cpu| sets.iter().any(|set| set.is_set(cpu)))
-        .count() as u32
-}
-
+/// Our number for the process that a client calls `pid`.
 fn find_process(pid: u32, client_pid: Option<u32>) -> Result<u32> {
-    let namespace = |pid: u32| {
-        fs::metadata(format!("/proc/{pid}/ns/pid")).map(|namespace| namespace.ino()).ok()
+    let namespace = |pid: u32| fs::metadata(format!("/proc/{pid}/ns/pid")).ok().map(|ns| ns.ino());
+    let ours = namespace(std::process::id());
+    let found = match client_pid.map(namespace).filter(|&theirs| theirs != ours) {
+        None => Some(pid),
+        Some(theirs) => Census::take().entries().map(|entry| entry.pid).find(|&candidate| {
+            status_numbers(&file(candidate, "status"), "NSpid").last() == Some(pid.into())
+                && namespace(candidate) == theirs
+        }),
     };
-    let theirs =
-        client_pid.map(namespace).filter(|&theirs| theirs != namespace(std::process::id()));
-    let is_it = |&candidate: &u32| {
-        theirs == Some(namespace(candidate))
-            && status_numbers(&file(candidate, "status"), "NSpid").last() == Some(pid.into())
-    };
-    let found = if theirs.is_some() {
-        Census::take().0.iter().map(|entry| entry.pid).find(is_it)
-    } else {
-        Some(pid)
-    };
-    match found.and_then(|found| {
-        Some((found, status_numbers(&file(found, "status"), "Tgid").next()? as u32))
-    }) {
-        Some((found, leader)) if found == leader => Ok(found),
-        Some((_, leader)) => {
-            refuse!(Invalid, "{pid} is a thread; give the id of its process, {leader}")
-        }
+    let leader = found.and_then(|found| status_numbers(&file(found, "status"), "Tgid").next());
+    match leader.map(|leader| leader as u32) {
+        Some(leader) if found == Some(leader) => Ok(leader),
+        Some(leader) => refuse!(Invalid, "{pid} is a thread; give the id of its process, {leader}"),
         None => refuse!(
             NotFound,
             "no process has the id {pid}; it may have exited. Check the id with `ps`"

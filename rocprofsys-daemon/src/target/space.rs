@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
 use super::elf::{Exits, Mapped};
-use super::files::{Located, debug_file};
+use super::files::{self, Identity, Located};
 use super::library::unique_id;
 use super::names::InFile;
-use super::{Binary, Library, Process};
+use super::{Binary, Library, Process, Silent};
 use crate::catalog::is_hsa_wait;
 
 #[derive(Clone)]
@@ -36,8 +36,11 @@ impl Space {
     pub fn read(process: &Process, library: &Library, earlier: &Self) -> Result<Self> {
         let mut space = Self { id: unique_id(), ..Self::default() };
         for map in process.maps()?.iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE)) {
-            let MMapPath::Path(path) = &map.pathname else { continue };
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let name = match &map.pathname {
+                MMapPath::Path(path) => path.file_name().unwrap_or_default().to_string_lossy(),
+                MMapPath::Vdso => "[vdso]".into(),
+                _ => continue,
+            };
             let name = name.trim_end_matches(" (deleted)");
             if space.modules.last().is_some_and(|module| module.holds(map)) {
                 continue;
@@ -52,6 +55,7 @@ impl Space {
                     Ok(module) => space.modules.push(module),
                     // The mapping changed while it was being read; the next read will have it.
                     Err(error) if error.downcast_ref() == Some(&rustix::io::Errno::NOENT) => {}
+                    Err(error) if error.is::<Silent>() => return Err(error),
                     Err(error) => space.unreadable.push((name.into(), format!("{error:#}"))),
                 },
             }
@@ -105,16 +109,7 @@ impl Space {
 
 impl Module {
     fn open(process: &Process, library: &Library, map: &MemoryMap, name: &str) -> Result<Self> {
-        let located = Located::mapped(process, map.address)?;
-        let (identity, allow_fuse) = (located.identity(), library.limits.allow_fuse);
-        let binary = match library.find(&identity) {
-            Some(binary) => binary,
-            None => {
-                let file = located.open(allow_fuse)?;
-                library
-                    .add(name.into(), file, identity, |id| debug_file(process, id, allow_fuse))?
-            }
-        };
+        let binary = binary_behind(process, library, map, name)?;
         let segments = &binary.summary.segments;
         let page = |address: u64| address & !4095;
         let segment = segments.iter().rfind(|s| {
@@ -132,7 +127,8 @@ impl Module {
                 addresses: start.wrapping_add(bias)..end.wrapping_add(bias),
                 bias,
             },
-            probeable: !map.perms.intersects(MMPermissions::WRITE | MMPermissions::SHARED),
+            probeable: map.pathname != MMapPath::Vdso
+                && !map.perms.intersects(MMPermissions::WRITE | MMPermissions::SHARED),
             source: (map.dev, map.inode),
             binary,
         })
@@ -141,4 +137,23 @@ impl Module {
     fn holds(&self, map: &MemoryMap) -> bool {
         self.source == (map.dev, map.inode) && self.mapped.addresses.contains(&map.address.0)
     }
+}
+
+fn binary_behind(
+    process: &Process,
+    library: &Library,
+    map: &MemoryMap,
+    name: &str,
+) -> Result<Arc<Binary>> {
+    if map.pathname == MMapPath::Vdso {
+        let file = files::vdso()?;
+        return library.get_or_add(name, Identity::of(&file)?, || Ok(file), |_| None);
+    }
+    let located = Located::mapped(process, map.address)?;
+    library.get_or_add(
+        name,
+        located.identity()?,
+        || located.open(process, &library.limits),
+        |build_id| files::debug_file(process, build_id, &library.limits),
+    )
 }

@@ -21,6 +21,7 @@ pub use serve::{PythonThread, serve_if_asked};
 use super::elf::{Mapped, StackBytes};
 use crate::config::Limits;
 
+pub const NAME: &str = "rocprofsys-helper";
 const ROLE_VARIABLE: &str = "ROCPROFSYS_HELPER";
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
@@ -94,7 +95,7 @@ impl Helper {
         socket.set_write_timeout(Some(limits.file_time))?;
         let setup = serde_json::to_string(&Setup { role, memory_bytes: limits.file_memory.0 })?;
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("rocprofsys-helper").env_clear().env(ROLE_VARIABLE, setup).process_group(0);
+        command.arg0(NAME).env_clear().env(ROLE_VARIABLE, setup).process_group(0);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(Self { child: Some(command.spawn().context("cannot start a helper process")?), socket })
     }
