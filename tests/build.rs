@@ -35,6 +35,7 @@ fn main() {
         ("hangs", ""),
         ("waits", ""),
         ("shapes", ""),
+        ("empty_hooks", ""),
         ("contend_mutex", ""),
         ("contend_openmp", "-fopenmp"),
     ] {

@@ -7,8 +7,21 @@ use rocprofsys_tests::{Daemon, Json, SOURCES, Workload, output_of, shell, worklo
 
 use crate::measure::{goal, median, milliseconds};
 
-const SHAPES: [&str; 10] =
-    ["race", "barrier", "pipeline", "lock", "io", "crowd", "pool", "processes", "spin", "phases"];
+const SHAPES: [&str; 13] = [
+    "race",
+    "barrier",
+    "pipeline",
+    "lock",
+    "io",
+    "crowd",
+    "pool",
+    "processes",
+    "spin",
+    "phases",
+    "readers",
+    "relay",
+    "prefetch",
+];
 const SPEEDUPS: [u64; 3] = [10, 30, 60];
 
 fn rate(said: &str) -> f64 {

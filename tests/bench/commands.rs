@@ -4,12 +4,12 @@ use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use rocprofsys_tests::{Daemon, Json, Workload, binary, eventually, shell};
+use rocprofsys_tests::{Daemon, Workload, binary, eventually, shell};
 
 use crate::measure::{LIBC, Peer, compare, cpu_ns, goal, milliseconds, quietly};
 use crate::overhead::{LOCK_SCRIPT, our_sites};
 
-const EVENTS: u64 = 10_000_000;
+pub const EVENTS: u64 = 10_000_000;
 
 /// Runs a shell line. Gives its seconds and its peak memory in MB.
 fn time_and_memory(what: &str, line: &str) -> (f64, f64) {
@@ -137,10 +137,10 @@ pub fn start_to_report() {
             ("start and stop, with the defaults", &|| session("")),
         ],
     );
-    goal("Our time over bpftrace's", ours / peer, 0.5);
+    goal("Our time over bpftrace's", ours.median() / peer.median(), 0.5);
 }
 
-fn idle_threads(threads: usize) -> Workload {
+pub fn idle_threads(threads: usize) -> Workload {
     let mut job = Workload::start(&format!("hangs healthy {threads} idle"));
     job.step();
     Workload::await_blocked(job.pid().into(), threads);
@@ -168,72 +168,9 @@ pub fn snapshot() {
             ("inspect with no daemon running", &|| time(rocprofsys_tests::ctl(&inspect))),
         ],
     );
-    goal("Our time over the faster peer's", ours / elfutils.min(gdb), 0.5);
-}
-
-/// Each command on an input of the usual size, and on one ten times that.
-pub fn scale() {
-    let daemon = Daemon::start();
-    let timed = |input: &str, job: &mut Workload, options: &str, step: bool| {
-        let (mut id, time) = (0, |line: &str| milliseconds(|| quietly(&mut daemon.command(line))));
-        let start = milliseconds(|| id = daemon.attach(job, options).id);
-        step.then(|| job.step());
-        let lines = [
-            format!("inspect --pid {}", job.pid()),
-            format!("report {id}"),
-            format!("stop {id}"),
-            format!("--json report {id}"),
-            format!("export {id} --format html --output -"),
-        ];
-        let [inspect, report, stop, json, html] = lines.map(|line| time(&line));
-        println!(
-            "  {input:22} ms: start {start:.0}, inspect {inspect:.0}, report {report:.0}, stop {stop:.0}, JSON {json:.0}, html {html:.0}"
-        );
-        daemon.json(&format!("report {id}"))
-    };
-    for threads in [500, 5000] {
-        assert!(
-            timed(&format!("{threads} threads"), &mut idle_threads(threads), "", false)["threads"]
-                .items()
-                .len()
-                > threads
-        );
-    }
-    for locks in [10_000, 100_000] {
-        assert!(
-            timed(
-                &format!("{locks} locks"),
-                &mut Workload::start(&format!("waits many_locks {locks}")),
-                "--domain mutex",
-                true
-            )["locks"]
-                .items()
-                .len()
-                >= locks
-        );
-    }
-    let torch = "import ctypes, sys, torch\nfor path in sys.argv[1:]: ctypes.CDLL(path)\nprint('ready', flush=True); input()";
-    for copies in [0, 450] {
-        let libraries =
-            Vec::from_iter((0..copies).map(|copy| daemon.path(&format!("library{copy}.so"))));
-        libraries
-            .iter()
-            .for_each(|path| _ = fs::copy("/lib/x86_64-linux-gnu/libz.so.1", path).unwrap());
-        let mut job = Workload::spawn(
-            Command::new(format!("{}/pytorch/bin/python", rocprofsys_tests::TOOLS))
-                .args(["-c", torch])
-                .args(libraries),
-        );
-        let mapped = shell(&format!("grep -c ' r-xp .* /' /proc/{}/maps", job.pid()));
-        timed(&format!("{} libraries", mapped.trim()), &mut job, "", false);
-    }
-    for events in [EVENTS, 10 * EVENTS] {
-        let report = timed(
-            &format!("{events} events"),
-            &mut Workload::start(&format!("waits uncontended {}", events / 2)),
-            "--domain mutex",
-            true,
-        );
-        assert_eq!(report["events"]["recorded"], events);
-    }
+    goal(
+        "Our time over the faster peer's",
+        ours.median() / elfutils.median().min(gdb.median()),
+        0.5,
+    );
 }

@@ -73,5 +73,5 @@ pub fn query() {
             }),
         ],
     );
-    goal("500 endpoints, ms", all, 2000.0);
+    goal("500 endpoints, ms", all.median(), 2000.0);
 }

@@ -5,6 +5,7 @@ mod commands;
 mod fleet;
 mod measure;
 mod overhead;
+mod scale;
 
 const ROWS: [(&str, fn()); 12] = [
     ("default", overhead::default_session),
@@ -15,7 +16,7 @@ const ROWS: [(&str, fn()); 12] = [
     ("recording", commands::recording_and_export),
     ("start", commands::start_to_report),
     ("snapshot", commands::snapshot),
-    ("scale", commands::scale),
+    ("scale", scale::inputs),
     ("causal", causal::accuracy_and_cost),
     ("monitor", fleet::monitor),
     ("fleet", fleet::query),

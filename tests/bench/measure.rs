@@ -25,29 +25,45 @@ pub fn median(values: &mut [f64]) -> f64 {
     values[values.len() / 2]
 }
 
-/// Runs the contenders in turn, round after round. Prints their figures, and gives the medians.
+/// One contender's figure in each round.
+pub struct Figures(Vec<f64>);
+
+impl Figures {
+    pub fn median(&self) -> f64 {
+        median(&mut self.0.clone())
+    }
+
+    /// In percent, round by round, since the machine's speed drifts by more than most slowdowns.
+    /// Prints the range in which the true median lies with about 95% confidence.
+    pub fn slowdown_from(&self, alone: &Self) -> f64 {
+        let pairs = self.0.iter().zip(&alone.0);
+        let mut percents = Vec::from_iter(pairs.map(|(own, alone)| (own / alone - 1.0) * 100.0));
+        let middle = median(&mut percents);
+        let outside = (percents.len() / 2).saturating_sub(percents.len().isqrt());
+        let (low, high) = (percents[outside], percents[percents.len() - 1 - outside]);
+        println!("  {:58} {middle:10.2} %  ({low:.2} to {high:.2})", "paired slowdown");
+        middle
+    }
+}
+
+/// Runs the contenders in turn, forwards and then backwards, and prints their figures.
 pub fn compare<const N: usize>(
     unit: &str,
     rounds: usize,
     contenders: [(&str, &dyn Fn() -> f64); N],
-) -> [f64; N] {
-    let mut figures = [const { Vec::new() }; N];
-    for _ in 0..rounds {
-        contenders
-            .iter()
-            .zip(&mut figures)
-            .for_each(|((_, measure), figures)| figures.push(measure()));
+) -> [Figures; N] {
+    let mut figures = [const { Figures(Vec::new()) }; N];
+    for round in 0..rounds {
+        for turn in (0..N).map(|turn| if round % 2 == 0 { turn } else { N - 1 - turn }) {
+            figures[turn].0.push(contenders[turn].1());
+        }
     }
-    std::array::from_fn(|index| {
-        let (middle, all) = (median(&mut figures[index]), &figures[index]);
-        println!(
-            "  {:58} {middle:10.2} {unit}  [{:.2} {:.2}]",
-            contenders[index].0,
-            all[0],
-            all[rounds - 1]
-        );
-        middle
-    })
+    for ((name, _), Figures(all)) in contenders.iter().zip(&figures) {
+        let mut sorted = all.clone();
+        let middle = median(&mut sorted);
+        println!("  {name:58} {middle:10.2} {unit}  [{:.2} {:.2}]", sorted[0], sorted[rounds - 1]);
+    }
+    figures
 }
 
 pub fn goal(what: &str, figure: f64, most: f64) {

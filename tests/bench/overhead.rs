@@ -2,11 +2,10 @@
 
 use std::process::Command;
 
-use rocprofsys_tests::{
-    Daemon, Json, SOURCES, TOOLS, WORKLOADS, Workload, output_of, shell, workload,
-};
+use rocprofsys_tests::{Daemon, Json, SOURCES, TOOLS, WORKLOADS, Workload, shell};
+use serde_json::Value;
 
-use crate::measure::{LIBC, Peer, compare, goal, milliseconds, quietly};
+use crate::measure::{Figures, Peer, compare, goal, milliseconds};
 
 pub const LOCK_SCRIPT: &str = "
     uprobe:LIBC:pthread_mutex_lock /pid == PID/ { @asked[tid] = nsecs; }
@@ -14,7 +13,7 @@ pub const LOCK_SCRIPT: &str = "
     uprobe:LIBC:pthread_mutex_unlock /pid == PID/ { @hold = hist(nsecs - @taken[tid]); }";
 const FUTEX_SCRIPT: &str = "
     tracepoint:syscalls:sys_enter_futex /pid == PID/ {
-        if ((args->op & 127) == 1) { @wakers[args->uaddr, ustack] = count(); } else { @since[tid] = nsecs; @on[tid] = args->uaddr; } }
+        if ((args.op & 127) == 1) { @wakers[args.uaddr, ustack] = count(); } else { @since[tid] = nsecs; @on[tid] = args.uaddr; } }
     tracepoint:syscalls:sys_exit_futex /pid == PID && @since[tid]/ { @waited[@on[tid], ustack] = sum(nsecs - @since[tid]); @since[tid] = 0; }";
 
 /// Nanoseconds for each repeat of a mode of `waits`, while whatever `beside` returns is alive.
@@ -41,16 +40,16 @@ fn traced(daemon: &Daemon, mode: &str, repeats: u64, options: &str) -> f64 {
 }
 
 pub fn default_session() {
-    let (daemon, pairs) = (Daemon::start(), 50_000_000);
+    let (daemon, pairs) = (Daemon::start(), 20_000_000);
     let [alone, ours] = compare(
         "ns",
-        9,
+        21,
         [
             ("a lock and unlock", &|| each("uncontended", pairs, |_| ())),
             ("in a default session", &|| traced(&daemon, "uncontended", pairs, "")),
         ],
     );
-    goal("Slowdown, %", (ours / alone - 1.0) * 100.0, 2.0);
+    goal("Slowdown, %", ours.slowdown_from(&alone), 2.0);
 }
 
 pub fn real_programs() {
@@ -73,12 +72,12 @@ pub fn real_programs() {
             let session = trace.then(|| daemon.attach(&job, ""));
             let elapsed = milliseconds(|| drop(job.step()));
             session.inspect(|session| drop(session.stop()));
-            std::thread::sleep(std::time::Duration::from_millis(if trace { 300 } else { 0 }));
+            std::thread::sleep(std::time::Duration::from_millis(200));
             elapsed
         };
         let [alone, ours] =
-            compare("ms", 7, [(name, &|| run(false)), ("in a default session", &|| run(true))]);
-        goal("Slowdown, %", (ours / alone - 1.0) * 100.0, 1.0);
+            compare("ms", 31, [(name, &|| run(false)), ("in a default session", &|| run(true))]);
+        goal("Slowdown, %", ours.slowdown_from(&alone), 1.0);
     }
 }
 
@@ -97,7 +96,7 @@ pub fn per_sleep() {
             }),
         ],
     );
-    goal("Our added time over bpftrace's", (ours - alone) / (peer - alone), 0.5);
+    goal("Our added time over bpftrace's", added_over(&ours, &peer, &alone), 0.5);
 }
 
 pub fn bystanders() {
@@ -122,19 +121,22 @@ pub fn bystanders() {
             }),
         ],
     );
-    goal("Slowdown, %", (ours / alone - 1.0) * 100.0, 2.0);
-    let round = |sessions| beside(sessions, "ping_pong", 200_000);
-    let [alone, one, many] = compare(
+    goal("Slowdown, %", ours.slowdown_from(&alone), 2.0);
+    let round = |sessions| beside(sessions, "ping_pong", 50_000);
+    let floor = || each("ping_pong", 50_000, |_| Workload::start("empty_hooks"));
+    let [floor, alone, one, many] = compare(
         "ns",
-        7,
+        21,
         [
+            ("a round beside empty programs: the floor", &floor),
             ("a round of two sleeps", &|| round(0)),
             ("beside 1 session", &|| round(1)),
             ("beside 32", &|| round(32)),
         ],
     );
-    goal("Slowdown beside 1, %", (one / alone - 1.0) * 100.0, 3.0);
-    goal("Slowdown beside 32, %", (many / alone - 1.0) * 100.0, 15.0);
+    println!("Slowdown at the floor, %: {:.3}", floor.slowdown_from(&alone));
+    goal("Slowdown beside 1, %", one.slowdown_from(&alone), 3.0);
+    goal("Slowdown beside 32, %", many.slowdown_from(&alone), 15.0);
 }
 
 /// Where in the two functions we put our probes.
@@ -147,68 +149,45 @@ pub fn our_sites(daemon: &Daemon) -> [String; 2] {
     sites
 }
 
-/// Debian's bpftrace refuses an offset into a function, so a copy of glibc gets a symbol there.
-fn libc_with_symbols_at_our_sites(daemon: &Daemon) -> String {
-    let copy = daemon.path("libc.so.6").display().to_string();
-    let text = format!("0x$(objdump -h {LIBC} | awk '$2 == \".text\" {{ print $4 }}')");
-    let symbols = our_sites(daemon).into_iter().enumerate().map(|(index, site)| {
-        let (name, offset) = site.split_once('+').unwrap();
-        let start = format!("0x$(nm -D {LIBC} | awk '/ {name}@@/ {{ print $1 }}')");
-        format!(" --add-symbol site{index}=.text:$(({start} + {offset} - {text})),function,global")
-    });
-    shell(&format!("objcopy{} {LIBC} {copy}", String::from_iter(symbols)));
-    // It refuses a symbol with no size too, and objcopy cannot give one.
-    let table = shell(&format!("readelf -SW {copy} | grep -o 'SYMTAB .*' | awk '{{ print $3 }}'"));
-    for size_field in [24 + 16, 48 + 16] {
-        shell(&format!(
-            "printf '\\1' | dd of={copy} bs=1 conv=notrunc seek=$((0x{} + {size_field}))",
-            table.trim()
-        ));
-    }
-    copy
-}
-
 pub fn per_call() {
     let daemon = Daemon::start();
-    let marked = libc_with_symbols_at_our_sites(&daemon);
-    let by_hand = "uprobe:LIBC:site0 /pid == PID/ { @taken[tid] = nsecs; }
-        uprobe:LIBC:site1 /pid == PID/ { @hold = hist(nsecs - @taken[tid]); }";
-    let empty = "uprobe:LIBC:site0 {} uprobe:LIBC:site1 {}";
-    let bpftrace = |script: &str, pairs: u64| {
-        let mut job = Workload::spawn(
-            workload(&format!("waits uncontended {pairs}")).env("LD_PRELOAD", &marked),
-        );
-        let _peer = Peer::bpftrace(job.pid(), &script.replace("LIBC", &marked));
-        job.step()["elapsed_ns"].number() as f64 / pairs as f64
-    };
+    let [lock, unlock] = our_sites(&daemon);
+    let by_hand = format!(
+        "uprobe:LIBC:{lock} /pid == PID/ {{ @taken[tid] = nsecs; }}
+         uprobe:LIBC:{unlock} /pid == PID/ {{ @hold = hist(nsecs - @taken[tid]); }}"
+    );
+    let empty = format!("uprobe:LIBC:{lock} {{}} uprobe:LIBC:{unlock} {{}}");
+    let bpftrace =
+        |script: &str, pairs| each("uncontended", pairs, |job| Peer::bpftrace(job.pid(), script));
+    // It loads its own library into the program, so both run in the peers' root.
     let uftrace = || {
-        let mut command = Command::new("uftrace");
-        let said = output_of(
-            command.args(["record", "--force", "-d"]).arg(daemon.path("uftrace")).args([
-                &format!("{WORKLOADS}/waits"),
-                "uncontended",
-                "1000000",
-            ]),
-        );
-        quietly(Command::new("rm").arg("-r").arg(daemon.path("uftrace")));
-        serde_json::from_str::<serde_json::Value>(said.lines().last().unwrap()).unwrap()["elapsed_ns"].number() as f64 / 1e6
+        let said = shell(&format!(
+            "cd {TOOLS}/peers; unshare --mount sh -ec 'mount --rbind /proc proc; mount --rbind /dev dev
+                 mount -t tmpfs none tmp; cp {WORKLOADS}/waits tmp
+                 chroot . uftrace record --force -d /tmp/data /tmp/waits uncontended 1000000' | tail -n 1"
+        ));
+        serde_json::from_str::<Value>(&said).unwrap()["elapsed_ns"].number() as f64 / 1e6
     };
-    let [alone, peer, _, floor, _, ours] = compare(
+    let [alone, peer, _, _, floor, ours] = compare(
         "ns",
-        5,
+        9,
         [
             ("a lock and unlock", &|| each("uncontended", 10_000_000, |_| ())),
             ("bpftrace at the symbols, with wait and hold times", &|| {
-                bpftrace(LOCK_SCRIPT, 50_000)
+                bpftrace(LOCK_SCRIPT, 20_000)
             }),
-            ("bpftrace with our offsets typed in by hand", &|| bpftrace(by_hand, 500_000)),
-            ("empty probes at our sites: the floor", &|| bpftrace(empty, 500_000)),
+            ("bpftrace with our offsets typed in by hand", &|| bpftrace(&by_hand, 500_000)),
             ("uftrace, which must launch the program", &uftrace),
+            ("empty probes at our sites: the floor", &|| bpftrace(&empty, 500_000)),
             ("--domain mutex, none lost", &|| {
                 traced(&daemon, "uncontended", 500_000, "--domain mutex")
             }),
         ],
     );
-    goal("Our added time over bpftrace's", (ours - alone) / (peer - alone), 0.1);
-    goal("Our time over the floor's", ours / floor, 1.2);
+    goal("Our added time over bpftrace's", added_over(&ours, &peer, &alone), 0.1);
+    goal("Our time above the floor's, %", ours.slowdown_from(&floor), 20.0);
+}
+
+fn added_over(ours: &Figures, peer: &Figures, alone: &Figures) -> f64 {
+    (ours.median() - alone.median()) / (peer.median() - alone.median())
 }

@@ -9,6 +9,7 @@
 // For Coz, add -DWITH_COZ -gdwarf-4 -gno-variable-location-views -ldl.
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -181,9 +182,53 @@ static void *phases(void *unused) {
     return unused;
 }
 
+// Those below were written once the rules and the bounds were fixed, and have shaped neither.
+
+// readers: two threads read (b) under one rwlock, and one of them also writes (a).
+static pthread_rwlock_t table = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+static void *reader(void *writes) {
+    for (;;) {
+        pthread_rwlock_rdlock(&table);
+        work_b(2500);
+        pthread_rwlock_unlock(&table);
+        if (writes) { pthread_rwlock_wrlock(&table); work_a(1500); pthread_rwlock_unlock(&table); }
+        progress_point();
+    }
+    return writes;
+}
+static void *readers(void *unused) { spawn(reader); return reader(&table), unused; }
+
+// relay: three threads pass one token on semaphores, so only one works at a time.
+static sem_t batons[3];
+static void *runner(void *leg) {
+    for (long own = (long)leg;; sem_post(&batons[(own + 1) % 3])) {
+        sem_wait(&batons[own]);
+        if (own) work_b(700); else { work_a(2600); progress_point(); }
+    }
+    return leg;
+}
+static void *relay(void *first) {
+    for (int leg = 0; leg < 3; leg++) sem_init(&batons[leg], 0, leg == 0);
+    for (long leg = 1; leg < 3; leg++) pthread_create(&(pthread_t){0}, NULL, runner, (void *)leg);
+    return runner(first);
+}
+
+// prefetch: a loader waits for its disk and decodes (a) the next batch during a step (b).
+static void *load(void *unused) {
+    for (;;) { sem_wait(&batons[0]); usleep(1500); work_a(3500); sem_post(&batons[1]); }
+    return unused;
+}
+static void *prefetch(void *unused) {
+    sem_init(&batons[0], 0, 2), sem_init(&batons[1], 0, 0);
+    spawn(load);
+    for (;;) { sem_wait(&batons[1]); work_b(3200); sem_post(&batons[0]); progress_point(); }
+    return unused;
+}
+
 static const struct { const char *name; body run; } shapes[] = {
     {"race", race}, {"barrier", barrier}, {"pipeline", pipeline}, {"lock", lock}, {"io", io},
     {"crowd", crowd}, {"pool", pool}, {"processes", processes}, {"spin", spin}, {"phases", phases},
+    {"readers", readers}, {"relay", relay}, {"prefetch", prefetch},
 };
 
 static double now(void) {

@@ -19,7 +19,7 @@
             abort(); \
         } \
     } while (0)
-#define REPEAT(times) for (long repeat_ = 0; repeat_ < (times); repeat_++)
+#define REPEAT(times) for (long repeat_ = 0, times_ = (times); repeat_ < times_; repeat_++)
 // Keeps a function's frame on the stack: it is neither inlined nor left by a tail call.
 #define FRAME __attribute__((noipa, optimize("no-optimize-sibling-calls")))
 #define SAY(...) (printf(__VA_ARGS__), puts(""), fflush(stdout))

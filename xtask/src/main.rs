@@ -86,7 +86,12 @@ fn main() -> Result<()> {
             build(sh, Needs::Benchmarks)?;
             cmd!(sh, "cargo build --locked --release --package rocprofsys-tests --example bench")
                 .run()?;
-            Ok(as_root(sh, "target/release/examples/bench")?.args(rows).run()?)
+            let peers = sh.current_dir().join(setup::TOOLS).join("peers-bin");
+            let path = format!("PATH={}:{}", peers.display(), sh.var("PATH")?);
+            Ok(as_root(sh, "env")?
+                .args([&path, "target/release/examples/bench"])
+                .args(rows)
+                .run()?)
         }
     }
 }

@@ -26,7 +26,7 @@ const DEBIAN: [(Needs, &str); 4] = [
     ),
     (Needs::Tests, "qemu-system-x86 bindfs busybox-static cpio kmod xz-utils"),
     (Needs::Tests, "chromium curl golang-go iproute2 openssl prometheus rpm systemd tmux"),
-    (Needs::Benchmarks, "bpftrace coz-profiler elfutils linux-perf pigz time uftrace"),
+    (Needs::Benchmarks, "coz-profiler debootstrap pigz time"),
 ];
 
 /// A directory below [`TOOLS`], and what goes in it.
@@ -39,6 +39,15 @@ const CONDA: [(Needs, &str, &str); 8] = [
     (Needs::Tests, "python", "python=3.12 pip"),
     (Needs::Benchmarks, "pytorch", "python=3.12 pytorch-cpu numpy"),
     (Needs::Tests, "linters", "ruff shellcheck"),
+];
+
+/// The benchmark's peers come from Debian's newest packages: each program, and its package.
+const PEERS: [(&str, &str); 5] = [
+    ("bpftrace", "bpftrace"),
+    ("perf", "linux-perf"),
+    ("uftrace", "uftrace"),
+    ("eu-stack", "elfutils"),
+    ("gdb", "gdb-minimal"),
 ];
 
 const PYPI: [&str; 5] = ["grpcio-tools", "perfetto", "mypy", "types-grpcio", "types-protobuf"];
@@ -63,6 +72,32 @@ pub fn install(sh: &Shell, needs: Needs) -> Result<()> {
     {
         eprintln!("Installing from PyPI into {TOOLS}/python: {}", PYPI.join(" "));
         cmd!(sh, "{python} -m pip install --quiet --root-user-action=ignore {PYPI...}").run()?;
+    }
+    if needs >= Needs::Benchmarks { peers(sh) } else { Ok(()) }
+}
+
+/// Each gets a script in `peers-bin` that runs it on its own libraries.
+fn peers(sh: &Shell) -> Result<()> {
+    let root = std::fs::canonicalize(sh.current_dir())?.join(TOOLS).join("peers");
+    if !PEERS.iter().all(|(program, _)| root.join("usr/bin").join(program).exists()) {
+        let packages = PEERS.map(|(_, package)| package).join(",");
+        eprintln!("Installing from Debian unstable into {TOOLS}/peers: {packages}");
+        let include = format!("--include={packages}");
+        as_root(sh, "debootstrap")?
+            .args(["--variant=minbase", &include, "sid"])
+            .arg(&root)
+            .run()?;
+    }
+    let libraries = root.join("usr/lib/x86_64-linux-gnu");
+    for (program, _) in PEERS {
+        let script = format!("{TOOLS}/peers-bin/{program}");
+        let line = format!(
+            "exec '{0}/ld-linux-x86-64.so.2' --library-path '{0}' '{1}/usr/bin/{program}' \"$@\"",
+            libraries.display(),
+            root.display()
+        );
+        sh.write_file(&script, format!("#!/bin/sh\n{line}\n"))?;
+        cmd!(sh, "chmod +x {script}").quiet().run()?;
     }
     Ok(())
 }
