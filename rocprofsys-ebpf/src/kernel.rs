@@ -114,22 +114,11 @@ impl Thread {
         mm.get(layout!(mm_code[0]))..mm.get(layout!(mm_code[1]))
     }
 
+    /// A helper call, so worth making once.
     #[inline(always)]
-    fn user_registers(self) -> &'static pt_regs {
+    pub fn user(self) -> User {
         // SAFETY: the verifier checks that this is a task, and guards loads from the result.
-        unsafe { &*(generated::bpf_task_pt_regs(self.0.raw().cast()) as *const pt_regs) }
-    }
-
-    #[inline(always)]
-    pub fn registers(self) -> Registers {
-        let user = self.user_registers();
-        Registers { ip: user.rip, sp: user.rsp, bp: user.rbp }
-    }
-
-    #[inline(always)]
-    pub fn syscall(self) -> Syscall {
-        let user = self.user_registers();
-        Syscall { number: user.orig_rax, arguments: [user.rdi, user.rsi, user.rdx, user.r10] }
+        User(unsafe { &*(generated::bpf_task_pt_regs(self.0.raw().cast()) as *const pt_regs) })
     }
 
     #[inline(always)]
@@ -180,8 +169,26 @@ impl Thread {
         if offset != ABSENT {
             task.seccomp_mode = self.0.get::<u32>(offset).into();
         }
-        task.registers = self.registers();
-        task.syscall = self.syscall();
+        let user = self.user();
+        task.registers = user.registers();
+        task.syscall = user.syscall();
+    }
+}
+
+/// A thread's registers as it last left user space.
+#[derive(Clone, Copy)]
+pub struct User(&'static pt_regs);
+
+impl User {
+    #[inline(always)]
+    pub fn registers(self) -> Registers {
+        Registers { ip: self.0.rip, sp: self.0.rsp, bp: self.0.rbp }
+    }
+
+    #[inline(always)]
+    pub fn syscall(self) -> Syscall {
+        let Self(user) = self;
+        Syscall { number: user.orig_rax, arguments: [user.rdi, user.rsi, user.rdx, user.r10] }
     }
 }
 
@@ -222,6 +229,12 @@ pub fn clear<T>(record: *mut T) -> &'static mut T {
         generated::bpf_probe_read_kernel(record.cast(), size_of::<T>() as u32, core::ptr::null());
         &mut *record
     }
+}
+
+/// Makes the high bits depend on all the others.
+#[inline(always)]
+pub fn scramble(value: u64) -> u64 {
+    value.wrapping_mul(0xf135_7aea_2e62_a9c5)
 }
 
 /// Hides a value from the optimiser.

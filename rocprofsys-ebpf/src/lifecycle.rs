@@ -100,7 +100,7 @@ pub fn list_tasks(context: *mut c_void) -> u32 {
     if session.denial(thread) == denial::NONE {
         let _ = THREADS.insert(thread.tid(), new_clock(), BPF_NOEXIST.into());
         if let Some(clock) = clock(thread).filter(|clock| clock.since <= session.0.epoch) {
-            let syscall = thread.syscall();
+            let syscall = thread.user().syscall();
             (clock.state, clock.since) = (syscall.state(thread.state()), now());
             (clock.address, clock.place) = (syscall.awaited_futex().unwrap_or(0), 0);
         }

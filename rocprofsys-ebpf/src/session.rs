@@ -10,7 +10,7 @@ use rocprofsys_common::event::Header;
 use rocprofsys_common::task::Clock;
 
 use crate::dispatch::members;
-use crate::kernel::{Thread, add};
+use crate::kernel::{Thread, add, scramble};
 
 #[map]
 static CONTROL: Array<Control> = Array::with_max_entries(1, 0);
@@ -119,10 +119,13 @@ impl<Body> Draft<Body> {
     /// pay for an interrupt.
     #[inline(always)]
     pub fn submit(self) {
-        const WAKEUP_WINDOW: u64 = 8192;
+        const WAKEUP_WINDOW: u64 = 16384;
+        // So many small events fit in the window that one in eight will do for looking.
+        let looks = size_of::<Event<Body>>() > 128 || scramble(self.event.header.time) >> 61 == 0;
         let excess =
-            EVENTS.query(BPF_RB_AVAIL_DATA.into()).wrapping_sub(self.session.0.wakeup_bytes);
-        let wakeup = if excess < WAKEUP_WINDOW { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+            || EVENTS.query(BPF_RB_AVAIL_DATA.into()).wrapping_sub(self.session.0.wakeup_bytes);
+        let wakes = looks && excess() < WAKEUP_WINDOW;
+        let wakeup = if wakes { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
         self.entry.submit(wakeup.into());
     }
 }

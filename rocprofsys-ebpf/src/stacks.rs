@@ -11,7 +11,7 @@ use aya_ebpf::maps::{Array, RingBuf};
 use aya_ebpf::programs::PerfEventContext;
 use rocprofsys_common::event::{Registers, STACK_BYTES, StackCopy, WAKER_PLACE, kind};
 
-use crate::kernel::{Thread, now, read_user, read_user_value};
+use crate::kernel::{Thread, User, now, read_user, read_user_value, scramble};
 use crate::session::{Session, lose, value};
 
 const PAGE: usize = 4096;
@@ -48,7 +48,7 @@ pub fn on_sample(_: PerfEventContext) -> u32 {
     let thread = Thread::current();
     if Session::get().is_some_and(|session| session.traces(thread))
         && !thread.is_exiting()
-        && !copy(thread, thread.registers(), now(), 0, 0)
+        && !copy(thread, thread.user().registers(), now(), 0, 0)
     {
         lose(|losses| Some(&mut losses.events[usize::from(kind::SAMPLE)]));
     }
@@ -59,12 +59,19 @@ pub fn on_sample(_: PerfEventContext) -> u32 {
 /// that place is new or has not been copied lately. So a rare long wait gets its own stack, and
 /// a frequent one costs next to nothing.
 #[inline(always)]
-pub fn note_place(session: Session, thread: Thread, time: u64, address: u64, role: u64) -> u64 {
+pub fn note_place(
+    session: Session,
+    thread: Thread,
+    user: User,
+    time: u64,
+    address: u64,
+    role: u64,
+) -> u64 {
     let interval = session.0.stack_interval_ns;
     if interval == u64::MAX {
         return 0;
     }
-    let registers = thread.registers();
+    let registers = user.registers();
     let place = fingerprint(thread, registers, address) & !WAKER_PLACE | role;
     if let Some(visit) = value(PLACES.get_ptr_mut((place >> 32) as u32 % PLACE_SLOTS))
         && (visit.place != place || time > visit.copied + REVISIT * interval)
@@ -83,8 +90,7 @@ pub fn note_place(session: Session, thread: Thread, time: u64, address: u64, rol
 /// own return addresses near the top of the stack.
 #[inline(always)]
 fn fingerprint(thread: Thread, registers: Registers, address: u64) -> u64 {
-    let mix =
-        |hash: u64, word: u64| (hash.rotate_left(26) ^ word).wrapping_mul(0xf135_7aea_2e62_a9c5);
+    let mix = |hash: u64, word: u64| scramble(hash.rotate_left(26) ^ word);
     let mut top = core::mem::MaybeUninit::<[u64; 24]>::uninit();
     read_user_value(&mut top, registers.sp);
     // SAFETY: the read fills the buffer, with zeroes if it fails.

@@ -54,11 +54,12 @@ fn switch_out(session: Session, thread: Thread, preempted: bool, time: u64) -> O
     if preempted || !session.may_record(thread) {
         return None;
     }
-    let syscall = thread.syscall();
+    let user = thread.user();
+    let syscall = user.syscall();
     clock.state = syscall.state(thread.state());
     if state::is_futex(clock.state) {
         clock.address = syscall.arguments[0];
-        clock.place = stacks::note_place(session, thread, time, clock.address, 0);
+        clock.place = stacks::note_place(session, thread, user, time, clock.address, 0);
         // A wait that times out has no waker, so the owner field is the only witness.
         if syscall.has_futex_timeout() {
             read_user_value(&mut clock.owner, clock.address + MUTEX_OWNER_OFFSET);
@@ -79,13 +80,14 @@ fn wake(session: Session, sleeper: Thread) -> Option<()> {
     }
     // In an interrupt the current thread is a bystander, so it counts as the waker only if its
     // own system call explains the wake-up.
-    let (waking, waiting) = (waker.syscall(), sleeper.syscall());
+    let user = waker.user();
+    let (waking, waiting) = (user.syscall(), sleeper.user().syscall());
     let awaited = waiting.awaited_futex();
     if let Some(address) = awaited
         && waking.wakes(&waiting, waker.pid() == sleeper.pid())
     {
         clock.waker = waker.tid();
-        clock.waker_place = stacks::note_place(session, waker, time, address, WAKER_PLACE);
+        clock.waker_place = stacks::note_place(session, waker, user, time, address, WAKER_PLACE);
     } else if waking.exits() && (awaited.is_some() || waiting.reaps())
         || waking.transfers() && waiting.state(1) == state::IO
     {

@@ -64,7 +64,7 @@ pub fn query() {
     };
     let [_, _, all] = compare(
         "ms",
-        3,
+        5,
         [
             ("inspect --job on one endpoint", &|| ask("127.1.0.1", "inspect --job 7", 1)),
             ("status on 500", &|| ask(everyone, "status", 500)),

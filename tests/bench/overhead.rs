@@ -1,8 +1,9 @@
 //! What tracing costs the target, and everyone else.
 
 use std::process::Command;
+use std::time::Duration;
 
-use rocprofsys_tests::{Daemon, Json, SOURCES, TOOLS, WORKLOADS, Workload, shell};
+use rocprofsys_tests::{Daemon, Json, SOURCES, TOOLS, WORKLOADS, Workload, eventually, shell};
 use serde_json::Value;
 
 use crate::measure::{Figures, Peer, compare, goal, milliseconds};
@@ -33,17 +34,21 @@ fn traced(daemon: &Daemon, mode: &str, repeats: u64, options: &str) -> f64 {
         report["events"]
     );
     daemon.json(&format!("delete {}", report["session"]));
-    rocprofsys_tests::eventually("the probes to close", || {
-        (daemon.defined_probes() == 0).then_some(())
-    });
+    settle(daemon);
     said["elapsed_ns"].number() as f64 / repeats as f64
 }
 
+/// The kernel goes on calling perf at each context switch for a second after its last event closes.
+fn settle(daemon: &Daemon) {
+    eventually("the probes to close", || (daemon.defined_probes() == 0).then_some(()));
+    std::thread::sleep(Duration::from_millis(1100));
+}
+
 pub fn default_session() {
-    let (daemon, pairs) = (Daemon::start(), 20_000_000);
+    let (daemon, pairs) = (Daemon::start(), 50_000_000);
     let [alone, ours] = compare(
         "ns",
-        21,
+        15,
         [
             ("a lock and unlock", &|| each("uncontended", pairs, |_| ())),
             ("in a default session", &|| traced(&daemon, "uncontended", pairs, "")),
@@ -72,7 +77,7 @@ pub fn real_programs() {
             let session = trace.then(|| daemon.attach(&job, ""));
             let elapsed = milliseconds(|| drop(job.step()));
             session.inspect(|session| drop(session.stop()));
-            std::thread::sleep(std::time::Duration::from_millis(200));
+            std::thread::sleep(Duration::from_millis(200));
             elapsed
         };
         let [alone, ours] =
@@ -103,13 +108,17 @@ pub fn bystanders() {
     let daemon =
         Daemon::with_config("[limits]\nattaches_per_minute = 100000\n[session]\nring = '1 MiB'");
     let idle = Vec::from_iter((0..32).map(|_| Workload::start("hangs healthy")));
-    let beside = |sessions: usize, mode, repeats| {
+    let beside_with = |options, sessions: usize, mode, repeats| {
         let running =
-            Vec::from_iter(idle[..sessions].iter().map(|job| daemon.attach(job, "--domain wait")));
+            Vec::from_iter(idle[..sessions].iter().map(|job| daemon.attach(job, options)));
         let figure = each(mode, repeats, |_| ());
         running.iter().for_each(|session| drop((session.stop(), session.json("delete"))));
+        if sessions > 0 {
+            settle(&daemon);
+        }
         figure
     };
+    let beside = |sessions, mode, repeats| beside_with("", sessions, mode, repeats);
     let [alone, ours, _] = compare(
         "ns",
         7,
@@ -124,17 +133,21 @@ pub fn bystanders() {
     goal("Slowdown, %", ours.slowdown_from(&alone), 2.0);
     let round = |sessions| beside(sessions, "ping_pong", 50_000);
     let floor = || each("ping_pong", 50_000, |_| Workload::start("empty_hooks"));
-    let [floor, alone, one, many] = compare(
+    let [floor, alone, waits_only, one, many] = compare(
         "ns",
-        21,
+        11,
         [
             ("a round beside empty programs: the floor", &floor),
             ("a round of two sleeps", &|| round(0)),
-            ("beside 1 session", &|| round(1)),
+            ("beside 1 session with --domain wait", &|| {
+                beside_with("--domain wait", 1, "ping_pong", 50_000)
+            }),
+            ("beside 1 default session", &|| round(1)),
             ("beside 32", &|| round(32)),
         ],
     );
     println!("Slowdown at the floor, %: {:.3}", floor.slowdown_from(&alone));
+    println!("Slowdown with no uprobes, %: {:.3}", waits_only.slowdown_from(&alone));
     goal("Slowdown beside 1, %", one.slowdown_from(&alone), 3.0);
     goal("Slowdown beside 32, %", many.slowdown_from(&alone), 15.0);
 }

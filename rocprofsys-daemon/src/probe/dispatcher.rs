@@ -145,6 +145,12 @@ impl Slot {
         self.dispatcher.members()[pid as usize].fetch_and(!self.bit(), Ordering::SeqCst);
     }
 
+    pub fn remove_all_members(&self) {
+        let sweep = || (0..MAX_PIDS).filter(|&pid| self.has_member(pid)).collect();
+        let members = self.added.lock().as_mut().map_or_else(sweep, std::mem::take);
+        members.into_iter().for_each(|pid| self.remove_member(pid));
+    }
+
     /// Has the scheduler's events for this session's members sent to `programs`, or to nothing.
     pub fn listen(&self, programs: Option<[ProgramFd; 2]>) -> Result<()> {
         let State { ebpf, arrays, listening, links, .. } = &mut *self.dispatcher.state.lock();
@@ -176,10 +182,7 @@ impl Drop for Slot {
         if let Err(error) = self.listen(None) {
             tracing::error!("cannot leave the scheduler dispatcher: {error:#}");
         }
-        let sweep = || (0..MAX_PIDS).filter(|&pid| self.has_member(pid)).collect();
-        for pid in self.added.lock().take().unwrap_or_else(sweep) {
-            self.remove_member(pid);
-        }
+        self.remove_all_members();
         self.dispatcher.state.lock().taken &= !self.bit();
     }
 }

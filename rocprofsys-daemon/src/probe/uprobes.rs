@@ -10,9 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
-use aya_obj::generated::{
-    bpf_attach_type, bpf_attr, bpf_cmd, perf_event_attr, perf_sw_ids, perf_type_id,
-};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, perf_event_attr, perf_type_id};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
@@ -54,6 +52,10 @@ pub struct Group {
 /// Keeps a group's breakpoints in one process, and in the tasks that its thread makes from now on.
 pub struct Anchor {
     _event: OwnedFd,
+    /// At a context switch the kernel may swap the events of two tasks that have the same inherited
+    /// set, and the first of them to exit would take the other's probes with it. One event that is
+    /// not inherited makes the set unlike any other.
+    _pin: OwnedFd,
     _group: Arc<Group>,
 }
 
@@ -79,9 +81,7 @@ impl Registration {
         let definition = Definition::new(if returns { 'r' } else { 'p' }, files)
             .context("cannot define the uprobes")?;
         let event_id = definition.event_id()?;
-        let opener = std::thread::spawn(move || {
-            open_event(perf_type_id::PERF_TYPE_TRACEPOINT, event_id, Reach::Nobody)
-        });
+        let opener = std::thread::spawn(move || open_event(event_id, Reach::Nobody));
         let holder = opener
             .join()
             .map_err(|_| anyhow!("a thread panicked"))?
@@ -121,13 +121,10 @@ impl Group {
                 link(program, holder, self.cookie).context("cannot attach the uprobe program")?;
             self.link.get_or_init(|| link);
         }
-        let event = open_event(
-            perf_type_id::PERF_TYPE_TRACEPOINT,
-            *event_id,
-            Reach::ThreadAndNewTasks(tid),
-        );
+        let open = |reach| open_event(*event_id, reach).context("the kernel refused the uprobes");
         Ok(Anchor {
-            _event: event.context("the kernel refused the uprobes")?,
+            _pin: open(Reach::Thread(tid))?,
+            _event: open(Reach::ThreadAndNewTasks(tid))?,
             _group: self.clone(),
         })
     }
@@ -151,17 +148,6 @@ fn take_surplus() -> Option<Registration> {
     (pool.spare.len() > if pool.in_use == 0 { 0 } else { MAX_SPARES }).then(|| pool.spare.remove(0))
 }
 
-/// Stops a thread's anchors from wandering. At a context switch the kernel may swap the events of
-/// two tasks that have the same inherited set, and the first of them to exit would take the
-/// other's probes with it. One event that is not inherited makes the set unlike any other.
-pub fn pin_events(tid: u32) -> io::Result<OwnedFd> {
-    open_event(
-        perf_type_id::PERF_TYPE_SOFTWARE,
-        perf_sw_ids::PERF_COUNT_SW_DUMMY as u64,
-        Reach::Thread(tid),
-    )
-}
-
 #[derive(PartialEq)]
 enum Reach {
     Thread(u32),
@@ -170,14 +156,17 @@ enum Reach {
     Nobody,
 }
 
-fn open_event(kind: perf_type_id, config: u64, reach: Reach) -> io::Result<OwnedFd> {
+fn open_event(event_id: u64, reach: Reach) -> io::Result<OwnedFd> {
     const CLOEXEC: libc::c_ulong = 8;
     // SAFETY: the attributes are all integers.
     let mut attributes: perf_event_attr = unsafe { std::mem::zeroed() };
-    (attributes.type_, attributes.config) = (kind as u32, config);
+    attributes.type_ = perf_type_id::PERF_TYPE_TRACEPOINT as u32;
+    attributes.config = event_id;
     attributes.size = size_of::<perf_event_attr>() as u32;
-    // The program runs even so, and a disabled event costs nothing at a context switch.
+    // The program runs on every CPU even if the event is disabled and bound to one, and such an
+    // event costs a context switch the least.
     attributes.set_disabled(1);
+    let cpu = aya::util::online_cpus().map_err(|(_, error)| error)?.pop().unwrap_or(0);
     attributes.set_inherit(matches!(reach, Reach::ThreadAndNewTasks(_)).into());
     attributes.set_enable_on_exec((reach == Reach::Nobody).into());
     let tid = if let Reach::Thread(tid) | Reach::ThreadAndNewTasks(tid) = reach { tid } else { 0 };
@@ -187,7 +176,7 @@ fn open_event(kind: perf_type_id, config: u64, reach: Reach) -> io::Result<Owned
             libc::SYS_perf_event_open,
             &raw const attributes,
             tid,
-            -1,
+            cpu,
             -1,
             CLOEXEC,
         ))

@@ -50,6 +50,7 @@ pub struct Allowances {
 
 struct User {
     library: Option<Arc<Library>>,
+    spare_probes: Weak<inspect::SpareProbes>,
     attaches: VecDeque<Instant>,
     last_attach: Instant,
     allowances: Allowances,
@@ -100,6 +101,7 @@ impl Daemon {
     fn with_user<T>(&self, client: Client, act: impl FnOnce(&mut User) -> T) -> T {
         let new = || User {
             library: None,
+            spare_probes: Weak::new(),
             attaches: VecDeque::new(),
             last_attach: Instant::now(),
             allowances: Allowances {
@@ -195,7 +197,12 @@ impl Daemon {
 
     pub fn inspect(&self, peer: Peer, target: Target) -> Result<Inspection> {
         let selector = self.selector(peer, Some(target))?;
-        inspect::target(&self.admit(peer.client)?, &selector)
+        let spare = self.with_user(peer.client, |user| {
+            let spare = user.spare_probes.upgrade().unwrap_or_default();
+            user.spare_probes = Arc::downgrade(&spare);
+            spare
+        });
+        inspect::target(&self.admit(peer.client)?, &spare, &selector)
     }
 
     pub fn running(&self) -> Vec<Arc<Session>> {

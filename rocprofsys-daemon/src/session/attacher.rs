@@ -1,7 +1,6 @@
 //! Keeping the kernel's uprobes equal to what the planner needs, in every process.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context as _, Result};
@@ -9,7 +8,7 @@ use itertools::Itertools;
 use rocprofsys_common::site::{self, MAX_GROUPS, SITES_PER_GROUP, Site, URETPROBE_COOKIE};
 
 use super::planner::{Key, Need, Planner};
-use crate::probe::uprobes::{Anchor, Group, pin_events};
+use crate::probe::uprobes::{Anchor, Group};
 use crate::probe::{Probes, janitor, now};
 use crate::target::Space;
 
@@ -35,7 +34,6 @@ pub struct Attacher {
 /// One process's hold on the groups.
 #[derive(Default)]
 pub struct Anchors {
-    pin: Option<OwnedFd>,
     held: HashMap<u64, Held>,
     inherited: HashSet<u64>,
 }
@@ -71,13 +69,6 @@ impl Anchors {
 
     pub fn distrust_inherited(&mut self) {
         self.inherited.clear();
-    }
-
-    fn pin(&mut self, tid: u32) -> Result<()> {
-        if self.pin.is_none() {
-            self.pin = Some(pin_events(tid)?);
-        }
-        Ok(())
     }
 }
 
@@ -173,8 +164,7 @@ impl Attacher {
         let mut late = BTreeSet::new();
         let mut outcome = Ok(());
         for Lacking { number, files } in lacking {
-            let anchor =
-                anchors.pin(tid).and_then(|()| probes.anchor(&self.groups[number].group, tid));
+            let anchor = probes.anchor(&self.groups[number].group, tid);
             let anchor = anchor.map_err(|error| outcome = Err(error)).ok();
             anchors.held.insert(*number, Held { anchor, since: now() });
             if !anchors.inherited.contains(number) {

@@ -28,17 +28,17 @@ pub struct Enrolled {
 pub fn target(probes: &Probes, selector: &Selector) -> Result<Enrolled> {
     let mut tried = BTreeSet::new();
     let mut roots = Vec::new();
-    // A child that was forked during one census is found by the next. After that the probes
+    let mut census = Census::take();
+    // A child that was forked during one pass is found by the next. After that the probes
     // follow forks themselves.
     for _ in 0..3 {
-        let census = Census::take();
         roots = selector.roots(&census);
         let mut new = census.with_descendants(roots.iter().copied());
         new.retain(|&pid| tried.insert(pid) && !probes.slot.has_member(pid));
-        if new.is_empty() {
+        add(probes, &census, &new)?;
+        if new.is_empty() || !census.add_newcomers() {
             break;
         }
-        add(probes, &census, new)?;
     }
     let (tasks, denied): (Vec<_>, Vec<_>) =
         probes.tasks()?.into_iter().partition(|task| task.denial == denial::NONE);
@@ -62,15 +62,12 @@ pub fn target(probes: &Probes, selector: &Selector) -> Result<Enrolled> {
 /// Enrols processes that have joined the target other than by a fork from it.
 pub fn newcomers(probes: &Probes, selector: &Selector) -> Result<()> {
     let census = Census::take();
-    add(
-        probes,
-        &census,
-        selector.roots(&census).into_iter().filter(|&pid| !probes.slot.has_member(pid)),
-    )
+    let new = selector.roots(&census).into_iter().filter(|&pid| !probes.slot.has_member(pid));
+    add(probes, &census, &new.collect())
 }
 
-fn add(probes: &Probes, census: &Census, pids: impl IntoIterator<Item = u32>) -> Result<()> {
-    for pid in pids {
+fn add(probes: &Probes, census: &Census, pids: &BTreeSet<u32>) -> Result<()> {
+    for &pid in pids {
         probes.slot.add_member(pid)?;
         if !census.is_still_there(pid) {
             probes.slot.remove_member(pid);

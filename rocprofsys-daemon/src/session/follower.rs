@@ -315,7 +315,7 @@ impl Follower {
     }
 
     /// Until a child has anchors of its own, a task that it makes can take its inherited probes
-    /// away (see `pin_events`).
+    /// away (see `Anchor`).
     fn doubt_inheritance(&self, context: &Context, pid: u32, time: u64) {
         if let Some(process) =
             self.processes.get(&pid).filter(|process| process.anchors.has_inherited())

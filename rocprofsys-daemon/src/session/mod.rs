@@ -213,6 +213,9 @@ impl Session {
         let (session, is_follower) = (self.clone(), name == "follower");
         let work = move || {
             let Worker { state, doorbell } = worker(&session);
+            if !is_follower {
+                crate::target::give_way();
+            }
             loop {
                 let mut state = state.lock();
                 if session.has_ended() {

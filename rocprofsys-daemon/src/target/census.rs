@@ -12,8 +12,8 @@ use super::workload::from_cgroups;
 /// The parent of all kernel threads.
 const KTHREADD: u32 = 2;
 
-/// One pass over `/proc`. It leaves out kernel threads, and the daemon with its helpers.
-pub struct Census(BTreeMap<u32, Entry>);
+/// A pass over `/proc`. Kernel threads, and the daemon with its helpers, have no entry.
+pub struct Census(BTreeMap<u32, Option<Entry>>);
 
 pub struct Entry {
     pub pid: u32,
@@ -43,13 +43,26 @@ impl Entry {
 
 impl Census {
     pub fn take() -> Self {
+        // Most of a large host's processes are kernel threads, and this spares reading them.
+        let kernel_threads = file(KTHREADD, "task/2/children");
+        let pids = kernel_threads.split_whitespace().flat_map(str::parse);
+        let mut census = Self(pids.map(|pid| (pid, None)).collect());
+        census.add_newcomers();
+        census
+    }
+
+    /// True if there were any.
+    pub fn add_newcomers(&mut self) -> bool {
+        let before = self.0.len();
         let names = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids = names.filter_map(|name| name.file_name().to_str()?.parse().ok());
-        Self(pids.filter_map(|pid| Some((pid, Entry::read(pid)?))).collect())
+        for pid in names.filter_map(|name| name.file_name().to_str()?.parse().ok()) {
+            self.0.entry(pid).or_insert_with(|| Entry::read(pid));
+        }
+        self.0.len() > before
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.0.values()
+        self.0.values().flatten()
     }
 
     pub fn with_descendants(&self, roots: impl IntoIterator<Item = u32>) -> BTreeSet<u32> {
@@ -67,7 +80,8 @@ impl Census {
     /// Whether a pid still names the process that the census found.
     pub fn is_still_there(&self, pid: u32) -> bool {
         let now = Directory::open(pid).ok().and_then(|directory| directory.owner_and_serial());
-        now.zip(self.0.get(&pid)).is_some_and(|((_, serial), entry)| serial == entry.serial)
+        now.zip(self.0.get(&pid).and_then(Option::as_ref))
+            .is_some_and(|((_, serial), entry)| serial == entry.serial)
     }
 
     /// The SLUID of a job, from the title that root's `slurmstepd` gives itself.

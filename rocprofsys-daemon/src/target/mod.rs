@@ -19,3 +19,11 @@ pub use patience::Silent;
 pub use process::Process;
 pub use select::Selector;
 pub use space::{Module, Space};
+
+/// Keeps the calling thread from preempting a target when it wakes. Its share of a CPU is the same.
+pub fn give_way() {
+    // SAFETY: the parameters outlive the call. If it is refused, only the courtesy is lost.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 })
+    };
+}

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use itertools::Itertools;
+use parking_lot::Mutex;
 use rocprofsys_common::access::denial;
 use rocprofsys_common::task::Task;
 use rocprofsys_proto::{self as proto, Inspection, ThreadState};
@@ -19,7 +20,7 @@ use subjects::{Samples, Subjects};
 
 use super::{Context, Requester, enrol};
 use crate::analysis::{hang, ranks};
-use crate::probe::{Probes, Purpose};
+use crate::probe::{Probes, Purpose, Ring};
 use crate::target::{Process, Selector, workload};
 
 /// A lock that merely looks abandoned must stay so for this long.
@@ -27,15 +28,42 @@ const SECOND_LOOK: Duration = Duration::from_millis(150);
 /// How many times to add the processes that own the locks found so far.
 const MAX_WIDENINGS: usize = 4;
 
-pub fn target(requester: &Requester, selector: &Selector) -> Result<Inspection> {
-    let (probes, mut rings) = Probes::load(requester.client, Purpose::Snapshot)?;
-    let enrol::Enrolled { mut tasks, denied } = enrol::target(&probes, selector)?;
+/// Loading the probes is a third of an inspection, so one user's that overlap pass theirs on.
+#[derive(Default)]
+pub struct SpareProbes(Mutex<Vec<(Probes, Ring)>>);
+
+pub fn target(
+    requester: &Requester,
+    spare: &SpareProbes,
+    selector: &Selector,
+) -> Result<Inspection> {
+    let load = || {
+        Probes::load(requester.client, Purpose::Snapshot).map(|(own, rings)| (own, rings.stacks))
+    };
+    let reused = spare.0.lock().pop();
+    let (probes, mut stacks) = reused.map_or_else(load, Ok)?;
+    // The same user may ask under another group.
+    probes.steer(|control| control.client = requester.client)?;
+    let inspection = look(requester, &probes, &mut stacks, selector)?;
+    probes.slot.remove_all_members();
+    stacks.drain(usize::MAX, |_| {});
+    spare.0.lock().push((probes, stacks));
+    Ok(inspection)
+}
+
+fn look(
+    requester: &Requester,
+    probes: &Probes,
+    stacks: &mut Ring,
+    selector: &Selector,
+) -> Result<Inspection> {
+    let enrol::Enrolled { mut tasks, denied } = enrol::target(probes, selector)?;
     let mut subjects = Subjects::new(requester);
     if denied > 0 {
         let note = format!("{denied} of the target's processes are not yours to inspect.");
         subjects.not_measured.push(note);
     }
-    let samples = subjects.sample(&probes, &mut rings.stacks, &tasks);
+    let samples = subjects.sample(probes, stacks, &tasks);
     let mut threads = threads::describe(&mut subjects, &tasks, &samples);
     for _ in 0..MAX_WIDENINGS {
         let mut outsiders = owners::outside_processes(&threads, &tasks);
@@ -44,11 +72,11 @@ pub fn target(requester: &Requester, selector: &Selector) -> Result<Inspection> 
         if outsiders.is_empty() {
             break;
         }
-        tasks = list(&probes)?;
+        tasks = list(probes)?;
         threads = threads::describe(&mut subjects, &tasks, &samples);
     }
     threads::add_python_frames(&mut subjects, &tasks, &mut threads);
-    let mut inspection = conclude(subjects, &probes, &tasks, threads)?;
+    let mut inspection = conclude(subjects, probes, &tasks, threads)?;
     let (_, odd_ones) = ranks::groups([&inspection].into_iter());
     inspection.findings.extend(odd_ones);
     Ok(inspection)

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ROLE_VARIABLE, Request, Role, Setup, receive, send};
 use crate::target::elf::{Elf, Symbols, Unwinders};
+use crate::target::give_way;
 
 const NOBODY: u32 = 65534;
 
@@ -38,6 +39,7 @@ pub fn serve_if_asked() {
 
 fn serve(setup: &str) -> Result<()> {
     confine(&serde_json::from_str(setup)?)?;
+    give_way();
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let mut state = State::default();
     loop {
