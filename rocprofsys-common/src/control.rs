@@ -24,6 +24,8 @@ record! {
         pub wait_events: u64,
         /// When the scheduler began to be watched. A thread's state from before then is stale.
         pub epoch: u64,
+        /// Whether any group of uprobes but the one with cookie 0 has ever been attached.
+        pub many_groups: u64,
         pub filter: Filter,
     }
 

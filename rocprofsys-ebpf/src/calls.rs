@@ -55,7 +55,10 @@ fn hit(context: &ProbeContext) -> Option<()> {
         return None;
     }
     // SAFETY: a uprobe's context is the thread's registers, and the helper takes that context.
-    let (registers, group) = unsafe { (&*context.regs, bpf_get_attach_cookie(context.as_ptr())) };
+    let (registers, group) = unsafe {
+        let is_needed = session.0.many_groups != 0;
+        (&*context.regs, if is_needed { bpf_get_attach_cookie(context.as_ptr()) } else { 0 })
+    };
     let mut frame = registers.rsp;
     if group == site::URETPROBE_COOKIE {
         frame -= 8;

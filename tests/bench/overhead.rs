@@ -183,7 +183,7 @@ pub fn per_call() {
     };
     let [alone, peer, _, _, floor, ours] = compare(
         "ns",
-        9,
+        11,
         [
             ("a lock and unlock", &|| each("uncontended", 10_000_000, |_| ())),
             ("bpftrace at the symbols, with wait and hold times", &|| {

@@ -138,6 +138,7 @@ impl Probes {
             wakeup_bytes: u64::from(sizes.events / 8),
             wait_events: 0,
             epoch: 0,
+            many_groups: 0,
             filter,
         };
         let [events, notices, stacks] =
@@ -220,6 +221,9 @@ impl Probes {
     }
 
     pub fn anchor(&self, group: &Arc<Group>, tid: u32) -> Result<Anchor> {
+        if group.cookie != 0 {
+            self.steer(|control| control.many_groups = 1)?;
+        }
         let mut programs = self.programs.lock();
         let program: &mut UProbe = program(&mut programs.ebpf, "on_site")?;
         if program.fd().is_err() {

@@ -45,7 +45,7 @@ struct Registration {
 pub struct Group {
     link: OnceLock<OwnedFd>,
     registration: Option<Registration>,
-    cookie: u64,
+    pub cookie: u64,
     leases: Vec<Lease>,
 }
 
