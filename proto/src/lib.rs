@@ -2,6 +2,7 @@
 //! serde, to the JSON that `rocprofsysctl --json` prints.
 
 #![expect(clippy::allow_attributes_without_reason, reason = "tonic generates them")]
+#![expect(clippy::too_many_lines, reason = "tonic generates the server")]
 
 tonic::include_proto!("rocprofsys.v1");
 

@@ -62,6 +62,11 @@ pub fn shortened(text: &str, most: usize) -> String {
     text.char_indices().nth(most).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
+/// The start of a container's id, as its tools show it.
+pub fn container_name(id: &str) -> &str {
+    id.get(..12).unwrap_or(id)
+}
+
 pub fn from_c_string(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
 }

@@ -38,7 +38,8 @@ fn record(daemon: &Daemon, command: &mut Command, seconds: u64) -> (f64, serde_j
     std::thread::sleep(Duration::from_millis(20));
     let session =
         daemon.attach(&job, &format!("--causal --progress progress_point --duration {seconds}s"));
-    let (rate, mut profile) = (rate(&job.read_line()), Default::default());
+    let rate = rate(&job.read_line());
+    let mut profile = Default::default();
     session.stop();
     let elapsed = milliseconds(|| profile = session.json("causal"));
     (rate, profile, elapsed)
@@ -46,10 +47,8 @@ fn record(daemon: &Daemon, command: &mut Command, seconds: u64) -> (f64, serde_j
 
 /// Coz's rate for a shape, and the gain that it finds at each speedup for each region's line.
 fn coz(daemon: &Daemon, shape: &str) -> (f64, Vec<Option<f64>>) {
-    let (program, output) = (
-        daemon.path("shapes").display().to_string(),
-        daemon.path(&format!("{shape}.coz")).display().to_string(),
-    );
+    let program = daemon.path("shapes").display().to_string();
+    let output = daemon.path(&format!("{shape}.coz")).display().to_string();
     shell(&format!(
         "cc -O2 -pthread -DWITH_COZ -gdwarf-4 -gno-variable-location-views {SOURCES}/shapes.c -o {program} -ldl"
     ));
@@ -61,20 +60,16 @@ fn coz(daemon: &Daemon, shape: &str) -> (f64, Vec<Option<f64>>) {
     let baseline = rate(&shell(&format!(
         "coz run --fixed-speedup 0 -o /dev/null --- {program} {shape} 2 2> /dev/null"
     )));
-    let (text, source) = (
-        std::fs::read_to_string(output).unwrap(),
-        std::fs::read_to_string(format!("{SOURCES}/shapes.c")).unwrap(),
-    );
+    let text = std::fs::read_to_string(output).unwrap();
+    let source = std::fs::read_to_string(format!("{SOURCES}/shapes.c")).unwrap();
     let field = |line: &str, key: &str| {
         line.split('\t').find_map(|field| field.strip_prefix(key)?.parse::<f64>().ok())
     };
     let gain = |region: &str, speedup: u64| {
         let line =
             1 + source.lines().position(|line| line.contains(&format!("void work_{region}(")))?;
-        let (lines, wanted) = (
-            Vec::from_iter(text.lines()),
-            format!("shapes.c:{line}\tspeedup={:.2}", speedup as f64 / 100.0),
-        );
+        let lines = Vec::from_iter(text.lines());
+        let wanted = format!("shapes.c:{line}\tspeedup={:.2}", speedup as f64 / 100.0);
         let experiments = lines
             .windows(2)
             .filter(|pair| pair[0].contains(&wanted))
@@ -93,8 +88,11 @@ fn coz(daemon: &Daemon, shape: &str) -> (f64, Vec<Option<f64>>) {
 
 pub fn accuracy_and_cost() {
     let daemon = Daemon::start();
-    let (mut errors, mut contained, mut costs, mut coz_errors, mut coz_costs) =
-        (Vec::new(), 0, Vec::new(), Vec::new(), Vec::new());
+    let mut errors = Vec::new();
+    let mut contained = 0;
+    let mut costs = Vec::new();
+    let mut coz_errors = Vec::new();
+    let mut coz_costs = Vec::new();
     println!("  shape: slowdown; then true/predicted gain for a and b at 10, 30 and 60%");
     for (position, shape) in SHAPES.into_iter().enumerate() {
         let (traced, profile, _) = record(&daemon, &mut workload(&format!("shapes {shape}")), 5);
@@ -104,16 +102,16 @@ pub fn accuracy_and_cost() {
             SPEEDUPS.map(|speedup| (region, speedup, run(&format!("{shape} 1 {region} {speedup}"))))
         });
         baselines.push(run(&format!("{shape} 1")));
-        let (baseline, mut truths) = (median(&mut baselines), Vec::new());
+        let baseline = median(&mut baselines);
+        let mut truths = Vec::new();
         costs.push((1.0 - traced / baseline) * 100.0);
         print!("  {shape:10} {:4.1}% ", costs[position]);
         for (region, speedup, rate) in faster.into_iter().flatten() {
             let point = profile["candidates"].with("name", format!("work_{region}"))["curve"]
                 .with("speedup", speedup);
-            let ([predicted, low, high], truth) = (
-                ["program_speedup", "low", "high"].map(|key| point[key].as_f64().unwrap()),
-                (1.0 - baseline / rate) * 100.0,
-            );
+            let [predicted, low, high] =
+                ["program_speedup", "low", "high"].map(|key| point[key].as_f64().unwrap());
+            let truth = (1.0 - baseline / rate) * 100.0;
             print!(" {truth:5.1}/{predicted:<5.1}");
             errors.push((predicted - truth).abs());
             contained += usize::from((low..=high).contains(&truth));
@@ -131,10 +129,8 @@ pub fn accuracy_and_cost() {
             );
         }
     }
-    let (mean, worst) = (
-        |all: &[f64]| all.iter().sum::<f64>() / all.len() as f64,
-        |all: &[f64]| all.iter().copied().fold(0.0, f64::max),
-    );
+    let mean = |all: &[f64]| all.iter().sum::<f64>() / all.len() as f64;
+    let worst = |all: &[f64]| all.iter().copied().fold(0.0, f64::max);
     goal("Mean error, points", mean(&errors), 2.0);
     goal("Worst error, points", worst(&errors), 6.0);
     goal(

@@ -26,7 +26,8 @@ fn time_and_memory(what: &str, line: &str) -> (f64, f64) {
 
 pub fn recording_and_export() {
     let daemon = Daemon::start();
-    let (sites, data) = (our_sites(&daemon), daemon.path("perf.data").display().to_string());
+    let sites = our_sites(&daemon);
+    let data = daemon.path("perf.data").display().to_string();
     let saturating = || Workload::start(&format!("waits uncontended {}", EVENTS / 2));
     let per_event = |who: &str, cpu_ns: f64, file: &str, lost: &str| {
         let figures =
@@ -38,17 +39,17 @@ pub fn recording_and_export() {
         figures
     };
     let mut job = saturating();
-    let (session, before) = (daemon.attach(&job, "--domain mutex"), cpu_ns(daemon.pid()));
+    let session = daemon.attach(&job, "--domain mutex");
+    let before = cpu_ns(daemon.pid());
     job.step();
     let spent = cpu_ns(daemon.pid()) - before;
-    let (lost, recording) = (
-        session.stop()["events"]["lost"].to_string(),
-        session.export("recording").display().to_string(),
-    );
+    let lost = session.stop()["events"]["lost"].to_string();
+    let recording = session.export("recording").display().to_string();
     let ours = per_event("the daemon", spent, &recording, &lost);
     let our_total = (spent + cpu_ns(job.pid())) / EVENTS as f64;
 
-    let (mut job, group) = (saturating(), format!("bench_{}", std::process::id()));
+    let mut job = saturating();
+    let group = format!("bench_{}", std::process::id());
     shell(&format!(
         "perf probe -q -x {LIBC} -a '{group}:lock={} %di' -a '{group}:unlock={} %di'",
         sites[0], sites[1]
@@ -88,12 +89,14 @@ pub fn recording_and_export() {
         "With the target's time in the probes: {our_total:.0} ns an event, against {:.0}",
         (spent + cpu_ns(job.pid())) / EVENTS as f64
     );
+    exports(&recording, &data);
+}
 
+/// `data` is perf's recording of the same events.
+fn exports(recording: &str, data: &str) {
     let ctl = binary("rocprofsysctl").display().to_string();
-    let (summary, listing) = (
-        time_and_memory("perf report", &format!("perf report --stdio -i {data}")).0,
-        time_and_memory("perf script", &format!("perf script -i {data}")).0,
-    );
+    let summary = time_and_memory("perf report", &format!("perf report --stdio -i {data}")).0;
+    let listing = time_and_memory("perf script", &format!("perf script -i {data}")).0;
     for (format, peer) in [
         ("", summary),
         ("pprof", summary),
@@ -115,7 +118,8 @@ pub fn recording_and_export() {
 }
 
 pub fn start_to_report() {
-    let (daemon, job) = (Daemon::start(), Workload::start("pthreads rounds"));
+    let daemon = Daemon::start();
+    let job = Workload::start("pthreads rounds");
     let session = |options| {
         let elapsed = milliseconds(|| {
             drop(daemon.text(&format!(
@@ -148,7 +152,8 @@ pub fn idle_threads(threads: usize) -> Workload {
 }
 
 pub fn snapshot() {
-    let (daemon, job) = (Daemon::start(), idle_threads(1000));
+    let daemon = Daemon::start();
+    let job = idle_threads(1000);
     let time = |mut command: Command| milliseconds(|| quietly(&mut command));
     let peer = |line: &str| {
         let mut command = Command::new(line.split(' ').next().unwrap());

@@ -24,7 +24,8 @@ pub fn monitor() {
     let job = Workload::launch(&mut workload("shapes crowd 600"));
     cgroup.add("slurmstepd.scope/job_7", job.pid());
     std::thread::sleep(Duration::from_secs(5));
-    let (before, seconds) = (cpu_ns(daemon.pid()), 15);
+    let before = cpu_ns(daemon.pid());
+    let seconds = 15;
     std::thread::sleep(Duration::from_secs(seconds));
     let mut page = String::new();
     let scrape =
@@ -44,7 +45,8 @@ pub fn monitor() {
 
 /// Ten daemons each answer on 50 addresses of the loopback.
 pub fn query() {
-    let (cgroup, authority) = (Cgroup::create(), Authority::create());
+    let cgroup = Cgroup::create();
+    let authority = Authority::create();
     let names = Vec::from_iter((1..=50).map(|host| format!("IP:127.1.0.{host}")));
     let config = remote_config(&authority.issue("host", &names.join(","), 1), "ops = 'role:admin'")
         + "[limits]\nattaches_per_minute = 100000";
@@ -54,7 +56,8 @@ pub fn query() {
     );
     let everyone =
         &Vec::from_iter(ports.iter().map(|port| format!("127.1.0.[1-50]{port}"))).join(",");
-    let (_rank, ops) = (cgroup.rank("host", 0, "waiting"), authority.issue("ops", "DNS:ops", 1));
+    let _rank = cgroup.rank("host", 0, "waiting");
+    let ops = authority.issue("ops", "DNS:ops", 1);
     let ask = |hosts: &str, command: &str, expected: usize| {
         let mut command = ctl(&format!(
             "--json --tls-dir {} --timeout 60s --hosts {hosts} {command}",

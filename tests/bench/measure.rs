@@ -40,7 +40,8 @@ impl Figures {
         let mut percents = Vec::from_iter(pairs.map(|(own, alone)| (own / alone - 1.0) * 100.0));
         let middle = median(&mut percents);
         let outside = (percents.len() / 2).saturating_sub(percents.len().isqrt());
-        let (low, high) = (percents[outside], percents[percents.len() - 1 - outside]);
+        let low = percents[outside];
+        let high = percents[percents.len() - 1 - outside];
         println!("  {:58} {middle:10.2} %  ({low:.2} to {high:.2})", "paired slowdown");
         middle
     }

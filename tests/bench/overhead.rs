@@ -45,7 +45,8 @@ fn settle(daemon: &Daemon) {
 }
 
 pub fn default_session() {
-    let (daemon, pairs) = (Daemon::start(), 50_000_000);
+    let daemon = Daemon::start();
+    let pairs = 50_000_000;
     let [alone, ours] = compare(
         "ns",
         15,
@@ -59,11 +60,11 @@ pub fn default_session() {
 
 pub fn real_programs() {
     let daemon = Daemon::start();
-    let (scratch, python) =
-        (daemon.path("input").display().to_string(), format!("{TOOLS}/pytorch/bin/python"));
-    shell(&format!("head -c 40M {TOOLS}/pytorch/lib/libtorch_cpu.so > {scratch}"));
+    let scratch = daemon.path("input").display().to_string();
+    let python = format!("{TOOLS}/pytorch/bin/python");
+    shell(&format!("head -c 150M {TOOLS}/pytorch/lib/libtorch_cpu.so > {scratch}"));
     for (name, line) in [
-        ("sysbench", "sysbench cpu --threads=2 --time=0 --events=8000 run".to_owned()),
+        ("sysbench", "sysbench cpu --threads=2 --time=0 --events=24000 run".to_owned()),
         ("pigz", format!("pigz --processes 2 --stdout {scratch}")),
         ("threaded Python", format!("{python} {SOURCES}/training.py threads")),
         ("PyTorch", format!("{python} {SOURCES}/training.py train")),
@@ -81,13 +82,14 @@ pub fn real_programs() {
             elapsed
         };
         let [alone, ours] =
-            compare("ms", 31, [(name, &|| run(false)), ("in a default session", &|| run(true))]);
+            compare("ms", 15, [(name, &|| run(false)), ("in a default session", &|| run(true))]);
         goal("Slowdown, %", ours.slowdown_from(&alone), 1.0);
     }
 }
 
 pub fn per_sleep() {
-    let (daemon, rounds) = (Daemon::start(), 200_000);
+    let daemon = Daemon::start();
+    let rounds = 200_000;
     let [alone, peer, ours] = compare(
         "ns",
         7,

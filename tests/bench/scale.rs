@@ -105,7 +105,8 @@ async fn time_calls(daemon: &Daemon, pid: u32, recorded: SessionId) {
     time!(inspect(target));
     time!(get_report(recorded));
     time!(get_causal_profile(CausalRequest { session: recorded.session, ..Default::default() }));
-    let (mut chunks, start) = (time!(fetch(recorded)), Instant::now());
+    let mut chunks = time!(fetch(recorded));
+    let start = Instant::now();
     while chunks.message().await.unwrap().is_some() {}
     print!("+{:.1}", start.elapsed().as_secs_f64() * 1e3);
     time!(list(Empty {}));

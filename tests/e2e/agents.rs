@@ -12,7 +12,8 @@ fn saved(directory: &Path) -> Value {
 
 #[test]
 fn agents_come_with_their_load_and_only_the_clients_processes() {
-    let (root, job) = (tempfile::tempdir().unwrap(), Workload::start("hangs healthy"));
+    let root = tempfile::tempdir().unwrap();
+    let job = Workload::start("hangs healthy");
     sysfs::gpu_node(root.path());
     sysfs::use_gpu(root.path(), job.pid());
     let daemon = Daemon::with_config(&format!("[host]\nsysfs = {:?}", root.path()));

@@ -85,8 +85,8 @@ fn both_versions_of_a_function_count_once() {
 fn threads_old_and_new_are_described() {
     let mut workload = Workload::start("pthreads threads");
     let (said, report) = Daemon::start().trace(&mut workload, "");
-    let (elder, newcomer) =
-        (report["threads"].with("name", "elder"), report["threads"].with("name", "newcomer"));
+    let elder = report["threads"].with("name", "elder");
+    let newcomer = report["threads"].with("name", "newcomer");
     assert_eq!(
         (&elder["handle"], elder["start_routine"].text(), &elder["parent_tid"]),
         (&said["elder"], "elder", &Value::Null)

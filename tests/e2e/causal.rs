@@ -34,10 +34,8 @@ fn stored_recordings_give_the_true_speedups() {
         );
     }
     let race = format!("{FIXTURES}/v1-race.recording");
-    let (report, advice) = (
-        json_of(&mut ctl(&format!("--json report {race}"))),
-        output_of(&mut ctl(&format!("causal {race}"))),
-    );
+    let report = json_of(&mut ctl(&format!("--json report {race}")));
+    let advice = output_of(&mut ctl(&format!("causal {race}")));
     assert!(
         report["state"] == "stopped"
             && report["events"]["made"].number() > 500
@@ -56,7 +54,8 @@ fn stored_recordings_give_the_true_speedups() {
 
 #[test]
 fn a_live_session_gives_curves_and_credits_over_grpc() {
-    let (daemon, job) = (Daemon::start(), Workload::launch(&mut workload("shapes io 60")));
+    let daemon = Daemon::start();
+    let job = Workload::launch(&mut workload("shapes io 60"));
     let session = daemon.attach(&job, "--causal --progress progress_point");
     std::thread::sleep(Duration::from_secs(1));
     let profile = session.json("causal --credits work_a --speedup 50");
@@ -92,7 +91,8 @@ fn without_a_progress_point_run_predicts_the_whole_run() {
 /// Field case 15.
 #[test]
 fn too_little_progress_gives_its_reason_and_no_figure() {
-    let (daemon, job) = (Daemon::start(), Workload::launch(&mut workload("shapes barrier 60")));
+    let daemon = Daemon::start();
+    let job = Workload::launch(&mut workload("shapes barrier 60"));
     let reason = |options: &str, pause_ms| {
         let session = daemon.attach(&job, options);
         std::thread::sleep(Duration::from_millis(pause_ms));

@@ -62,9 +62,10 @@ fn a_job_is_found_in_each_slurm_layout_and_its_series_end_with_it() {
 
 #[test]
 fn a_process_that_joins_a_cgroup_later_is_traced() {
-    let (cgroup, daemon) = (Cgroup::create(), Daemon::start());
-    let (first, mut later) =
-        (Workload::start("pthreads rounds"), Workload::start("pthreads rounds"));
+    let cgroup = Cgroup::create();
+    let daemon = Daemon::start();
+    let first = Workload::start("pthreads rounds");
+    let mut later = Workload::start("pthreads rounds");
     cgroup.add("", first.pid());
     let session = daemon.session(&format!("--cgroup {} --domain cond", cgroup.path));
     cgroup.add("below", later.pid());
@@ -75,7 +76,8 @@ fn a_process_that_joins_a_cgroup_later_is_traced() {
 
 #[test]
 fn a_rank_that_waits_longer_for_its_gpu_is_the_straggler() {
-    let (cgroup, daemon) = (Cgroup::create(), Daemon::start());
+    let cgroup = Cgroup::create();
+    let daemon = Daemon::start();
     let start = |(rank, gpu_ms): (usize, u32)| {
         let mut command = workload(&format!("gpu_job rank {gpu_ms}"));
         let job = Workload::spawn(command.env("RANK", rank.to_string()));
@@ -159,12 +161,14 @@ fn prometheus_scrapes_the_monitor_and_alerts_on_a_planted_hang() {
 #[test]
 fn grpcurl_and_a_python_client_run_sessions_over_mutual_tls() {
     enter_private_network();
-    let (authority, mut job) = (Authority::create(), Workload::start("hangs deadlock"));
+    let authority = Authority::create();
+    let mut job = Workload::start("hangs deadlock");
     let daemon = Daemon::with_config(&remote_config(
         &authority.issue("host", "DNS:localhost", 1),
         IDENTITIES,
     ));
-    let (ops, stubs) = (authority.issue("ops", "email:ops@example.org", 1), daemon.path(""));
+    let ops = authority.issue("ops", "email:ops@example.org", 1);
+    let stubs = daemon.path("");
     job.step();
     Workload::await_blocked(job.pid().into(), 5);
     let grpcurl = |request: Value, method: &str| {
@@ -186,8 +190,9 @@ fn grpcurl_and_a_python_client_run_sessions_over_mutual_tls() {
     let started = grpcurl(json!({"target": {"pid": job.pid()}}), "rocprofsys.v1.Tracer/Start");
     assert_eq!(grpcurl(started, "rocprofsys.v1.Tracer/Stop")["findings"][0]["kind"], "deadlock");
 
-    let (python, ops, stubs) =
-        (format!("{TOOLS}/python/bin/python"), ops.display(), stubs.display());
+    let python = format!("{TOOLS}/python/bin/python");
+    let ops = ops.display();
+    let stubs = stubs.display();
     shell(&format!(
         "cd {CHECKOUT}/proto; {python} -m grpc_tools.protoc -I . --python_out={stubs} --grpc_python_out={stubs} rocprofsys/v1/*.proto"
     ));
@@ -203,8 +208,9 @@ fn grpcurl_and_a_python_client_run_sessions_over_mutual_tls() {
 #[test]
 fn a_certificate_is_worth_only_what_the_configuration_says() {
     enter_private_network();
-    let (authority, stranger, job) =
-        (Authority::create(), Authority::create(), Workload::start("hangs healthy"));
+    let authority = Authority::create();
+    let stranger = Authority::create();
+    let job = Workload::start("hangs healthy");
     let host = authority.issue("host", "DNS:localhost", 1);
     let daemon = Daemon::with_config(&remote_config(&host, IDENTITIES));
     let refusal = |certificates: &Path| {
@@ -262,12 +268,11 @@ fn one_command_finds_the_straggler_and_the_hang_among_twenty_hosts() {
     shell(
         "ip link add switch type bridge; ip address add 10.77.0.254/24 dev switch; ip link set switch up",
     );
-    let (cgroup, authority) = (Cgroup::create(), Authority::create());
+    let cgroup = Cgroup::create();
+    let authority = Authority::create();
     let addresses: Vec<_> = (1..=HOSTS).map(|host| format!("IP:10.77.0.{host}")).collect();
-    let (server, ops) = (
-        authority.issue("host", &addresses.join(","), 1),
-        authority.issue("ops", "email:ops@example.org", 1),
-    );
+    let server = authority.issue("host", &addresses.join(","), 1);
+    let ops = authority.issue("ops", "email:ops@example.org", 1);
     let start_host = |host: usize| {
         let config = format!(
             "{}[host]\nname = 'gpu{host}'\ncgroup_root = '{}/gpu{host}'",

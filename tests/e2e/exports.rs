@@ -35,14 +35,13 @@ fn render(page: &Path) -> String {
 
 #[test]
 fn pprof_folded_perfetto_and_jsonl_add_up_to_the_report() {
-    let (daemon, mut job) = (Daemon::start(), Workload::start("contend_mutex"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("contend_mutex");
     let session = daemon.attach(&job, "--domain mutex,thread --causal");
     job.step();
     let report = session.stop();
-    let (lock, waited) = (
-        &report["locks"][0],
-        report["locks"].column("wait_ns").into_iter().map(Json::number).sum::<u64>(),
-    );
+    let lock = &report["locks"][0];
+    let waited = report["locks"].column("wait_ns").into_iter().map(Json::number).sum::<u64>();
 
     let top = shell(&format!(
         "go tool pprof -top -unit=ns -nodefraction=0 {}",
@@ -105,7 +104,8 @@ fn recordings_merge_into_one_trace_with_counters_and_visible_losses() {
 
 #[test]
 fn the_page_shows_a_hang_in_chromium_and_fetches_nothing() {
-    let (daemon, mut job) = (Daemon::start(), Workload::start("hangs deadlock"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("hangs deadlock");
     let session = daemon.attach(&job, "");
     job.step();
     Workload::await_blocked(job.pid().into(), 5);
@@ -128,8 +128,8 @@ fn the_page_shows_a_hang_in_chromium_and_fetches_nothing() {
 
 #[test]
 fn markup_separators_and_escapes_from_the_target_stay_text() {
-    let (daemon, mut job) =
-        (Daemon::start(), Workload::spawn(workload("gpu_job marks").args(HOSTILE)));
+    let daemon = Daemon::start();
+    let mut job = Workload::spawn(workload("gpu_job marks").args(HOSTILE));
     let session = daemon.attach(&job, "--causal");
     job.step();
     let report = session.stop();
@@ -172,7 +172,8 @@ fn a_baseline_shows_what_changed() {
 
 #[test]
 fn top_shows_the_hot_lock_and_its_stacks_in_a_terminal() {
-    let (daemon, mut job) = (Daemon::start(), Workload::start("hangs deadlock"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("hangs deadlock");
     job.step();
     let tmux = |line: &str| shell(&format!("tmux -S {} {line}", daemon.path("tmux").display()));
     let await_screen =

@@ -25,8 +25,9 @@ fn random(seed: u64) -> impl FnMut(u64) -> u64 {
 /// `ROCPROFSYS_KILLS`.
 #[test]
 fn a_kill_at_any_moment_leaves_the_recording_readable_and_no_probe() {
-    let (mut daemon, mut job, mut random) =
-        (Daemon::start(), Workload::start("hangs healthy"), random(1));
+    let mut daemon = Daemon::start();
+    let mut job = Workload::start("hangs healthy");
+    let mut random = random(1);
     job.step();
     for _ in 0..setting("ROCPROFSYS_KILLS", 6) {
         let mut start = daemon.command(&format!("start --pid {} --domain mutex,thread", job.pid()));
@@ -85,8 +86,9 @@ fn a_full_disk_costs_events_but_not_totals_and_a_read_only_one_is_refused() {
 
 #[test]
 fn a_damaged_library_costs_only_its_own_symbols() {
-    let (daemon, original, mut random) =
-        (Daemon::start(), fs::read(format!("{WORKLOADS}/libstub.so")).unwrap(), random(2));
+    let daemon = Daemon::start();
+    let original = fs::read(format!("{WORKLOADS}/libstub.so")).unwrap();
+    let mut random = random(2);
     let mut complaints = 0;
     for round in 0..setting("ROCPROFSYS_DAMAGED", 24) {
         let path = daemon.path(&format!("damaged{round}.so"));
@@ -112,10 +114,8 @@ fn a_damaged_library_costs_only_its_own_symbols() {
 
 #[test]
 fn files_are_read_without_privilege_and_a_reader_that_never_answers_is_replaced() {
-    let (daemon, mut job) = (
-        Daemon::with_config("[limits]\nfile_time = '2s'"),
-        Workload::start(&format!("loader late {WORKLOADS}/libstub.so")),
-    );
+    let daemon = Daemon::with_config("[limits]\nfile_time = '2s'");
+    let mut job = Workload::start(&format!("loader late {WORKLOADS}/libstub.so"));
     let session = daemon.attach(&job, "");
     let helper = shell(&format!("cat /proc/{}/task/*/children", daemon.pid()))
         .split(' ')
@@ -147,7 +147,8 @@ fn each_limit_gets_a_quick_refusal_that_names_it() {
     let daemon = Daemon::with_config(
         "[limits]\nsessions_per_user = 1\nattaches_per_minute = 3\nthreads_per_session = 3\nsites_per_session = 6",
     );
-    let (mut crowd, job) = (Workload::start("hangs healthy"), Workload::start("pthreads rounds"));
+    let mut crowd = Workload::start("hangs healthy");
+    let job = Workload::start("pthreads rounds");
     crowd.step();
     assert!(
         daemon
@@ -199,7 +200,8 @@ fn under_churn_counts_stay_exact_and_the_daemon_levels_off() {
     );
     let mut churn = Workload::spawn(Command::new("sh").args(["-c", &script]));
     let mut quiet = Vec::from_iter((0..quiet_sessions).map(|_| Workload::start("pthreads rounds")));
-    let (crowded, churning) = (daemon.attach(&crowd, ""), daemon.attach(&churn, "--domain mutex"));
+    let crowded = daemon.attach(&crowd, "");
+    let churning = daemon.attach(&churn, "--domain mutex");
     let sessions = Vec::from_iter(quiet.iter().map(|job| daemon.attach(job, "--domain cond")));
     crowd.step();
     let usage = || {
@@ -209,7 +211,8 @@ fn under_churn_counts_stay_exact_and_the_daemon_levels_off() {
             .unwrap();
         (rss_kb, fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count())
     };
-    let (start, mut history) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut history = Vec::new();
     while history.len() < 4 || start.elapsed().as_secs() < seconds {
         let mut flood = Workload::start("pthreads flood 20000");
         let flooded = daemon.attach(&flood, "--domain mutex");
@@ -223,8 +226,8 @@ fn under_churn_counts_stay_exact_and_the_daemon_levels_off() {
         history.push(usage());
     }
     println!("{} rounds of {children} processes; kB and descriptors: {history:?}", history.len());
-    let ((early_kb, early_fds), (late_kb, late_fds)) =
-        (history[history.len() / 2 - 1], history[history.len() - 1]);
+    let (early_kb, early_fds) = history[history.len() / 2 - 1];
+    let (late_kb, late_fds) = history[history.len() - 1];
     assert!(late_kb <= early_kb * 5 / 4 + 8192 && late_fds <= early_fds + 32, "{history:?}");
     for report in sessions.iter().map(|session| session.stop()) {
         assert_eq!(

@@ -32,8 +32,8 @@ fn the_mapped_file_is_traced_though_renamed_unlinked_and_in_a_private_mount() {
 /// Field case 11.
 #[test]
 fn a_library_loaded_later_is_probed_and_its_gap_is_stated() {
-    let (daemon, mut job) =
-        (Daemon::start(), Workload::start(&format!("loader late {WORKLOADS}/libstub.so")));
+    let daemon = Daemon::start();
+    let mut job = Workload::start(&format!("loader late {WORKLOADS}/libstub.so"));
     let session = daemon.attach(&job, "");
     assert_eq!(session.report()["coverage"].with("function", "hsa_init")["status"], "absent");
     job.step();

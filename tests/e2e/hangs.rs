@@ -88,7 +88,8 @@ fn a_deadlock_inside_a_pid_namespace_has_the_hosts_thread_ids() {
 /// Field case 3.
 #[test]
 fn a_healthy_program_raises_no_alarm() {
-    let (daemon, mut job) = (Daemon::start(), Workload::start("hangs healthy"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("hangs healthy");
     let session = daemon.attach(&job, "--domain mutex");
     job.step();
     for _ in 0..10 {

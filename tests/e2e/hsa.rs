@@ -33,10 +33,8 @@ fn every_hsa_domain_has_counts_arguments_and_results() {
             "{function}"
         );
     }
-    let (copy, queue) = (
-        report["log"].with("function", "hsa_amd_memory_async_copy"),
-        report["log"].with("function", "hsa_queue_create"),
-    );
+    let copy = report["log"].with("function", "hsa_amd_memory_async_copy");
+    let queue = report["log"].with("function", "hsa_queue_create");
     let copied = ["src", "src_agent", "dst_agent", "size", "num_dep_signals", "completion_signal"]
         .map(|name| copy.argument(name));
     assert_eq!(
@@ -100,7 +98,8 @@ fn by_default_only_the_calls_that_bear_on_a_slow_job_are_traced() {
 /// Field case 5, and the hung job whose waiting thread holds a lock.
 #[test]
 fn a_spinning_wait_is_shown_as_a_wait_and_summed_across_retries() {
-    let (daemon, mut job) = (Daemon::start(), Workload::start("gpu_job stuck"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("gpu_job stuck");
     let session = daemon.attach(&job, "");
     let said = job.step();
     Workload::await_blocked(job.pid().into(), 2);
@@ -155,8 +154,8 @@ fn the_real_runtimes_result_is_reported() {
             &mut Workload::spawn(workload("hsa_real").env("LD_LIBRARY_PATH", &libraries)),
             "",
         );
-        let (status, results) =
-            (said["status"].number(), &report["calls"].with("function", "hsa_init")["results"]);
+        let status = said["status"].number();
+        let results = &report["calls"].with("function", "hsa_init")["results"];
         let name =
             if status == 0 { "HSA_STATUS_SUCCESS" } else { "HSA_STATUS_ERROR_OUT_OF_RESOURCES" };
         assert!(

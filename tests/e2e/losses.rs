@@ -24,10 +24,8 @@ fn assert_exact_despite_loss(report: &Value) {
 /// Field case 12, with the daemon itself stalled.
 #[test]
 fn counts_stay_exact_when_the_ring_overflows() {
-    let (daemon, mut job) = (
-        Daemon::with_config("[session]\nring = '64 KiB'"),
-        Workload::start("pthreads flood 20000"),
-    );
+    let daemon = Daemon::with_config("[session]\nring = '64 KiB'");
+    let mut job = Workload::start("pthreads flood 20000");
     let session = daemon.attach(&job, "--domain mutex");
     daemon.signal(Signal::STOP);
     job.step();
@@ -38,7 +36,8 @@ fn counts_stay_exact_when_the_ring_overflows() {
 /// Field case 12, with the client stalled.
 #[test]
 fn a_stalled_watcher_loses_only_its_own_events_and_is_told_how_many() {
-    let (daemon, mut job) = (Daemon::start(), Workload::start("pthreads flood 20000"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("pthreads flood 20000");
     let session = daemon.attach(&job, "--domain mutex");
     let mut watcher = daemon
         .command(&format!("--json watch {} --domain mutex", session.id))
@@ -54,7 +53,8 @@ fn a_stalled_watcher_loses_only_its_own_events_and_is_told_how_many() {
         &[&opening[..], &watcher.wait_with_output().unwrap().stdout].concat(),
     )
     .unwrap();
-    let (shown, dropped) = (watched["events"].items().len() as u64, watched["dropped"].number());
+    let shown = watched["events"].items().len() as u64;
+    let dropped = watched["dropped"].number();
     assert_eq!(
         (report["events"]["recorded"].number(), report["events"]["lost"].number()),
         (2 * PAIRS, 0)
@@ -77,27 +77,30 @@ fn at_the_cap_events_stop_and_totals_go_on() {
 
 #[test]
 fn a_locks_total_stays_exact_when_its_waits_are_lost() {
-    let (roomy, cramped) = (Daemon::start(), Daemon::with_config("[session]\nring = '16 KiB'"));
+    let roomy = Daemon::start();
+    let cramped = Daemon::with_config("[session]\nring = '16 KiB'");
     let mut job = Workload::start("waits ping_pong 5000");
-    let (whole, lossy) =
-        (roomy.attach(&job, "--domain wait"), cramped.attach(&job, "--domain wait"));
+    let whole = roomy.attach(&job, "--domain wait");
+    let lossy = cramped.attach(&job, "--domain wait");
     cramped.signal(Signal::STOP);
     job.step();
     cramped.signal(Signal::CONT);
-    let (whole, lossy) = (whole.stop(), lossy.stop());
+    let whole = whole.stop();
+    let lossy = lossy.stop();
     assert!(
         lossy["events"]["others"]["waits"]["lost"].number() > 1000
             && lossy["not_measured"].mentions("waits were lost")
     );
-    let (whole, lossy) =
-        (whole["locks"].with("name", "turns"), lossy["locks"].with("name", "turns"));
+    let whole = whole["locks"].with("name", "turns");
+    let lossy = lossy["locks"].with("name", "turns");
     assert_eq!(lossy["waits"], whole["waits"]);
     assert_close(&lossy["wait_ns"], &whole["wait_ns"], 10);
 }
 
 #[test]
 fn after_a_crash_the_recording_opens_and_no_probe_is_left() {
-    let (mut daemon, mut job) = (Daemon::start(), Workload::start("pthreads rounds"));
+    let mut daemon = Daemon::start();
+    let mut job = Workload::start("pthreads rounds");
     let id = daemon.attach(&job, "--domain mutex").id;
     job.step();
     std::thread::sleep(std::time::Duration::from_secs(1));

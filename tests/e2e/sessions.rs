@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 
 #[test]
 fn sessions_run_side_by_side_each_with_its_own_filter() {
-    let (daemon, mut job, mut bystander) =
-        (Daemon::start(), Workload::start("pthreads rounds"), Workload::start("pthreads rounds"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("pthreads rounds");
+    let mut bystander = Workload::start("pthreads rounds");
     let sessions = ["mutex", "mutex:unlock", "cond:3"]
         .map(|domain| daemon.attach(&job, &format!("--domain {domain}")));
     job.step();
@@ -32,7 +33,8 @@ fn sessions_run_side_by_side_each_with_its_own_filter() {
 
 #[test]
 fn set_changes_a_live_session_and_its_probes() {
-    let (daemon, mut job) = (Daemon::start(), Workload::start("pthreads rounds"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("pthreads rounds");
     let session = daemon.attach(&job, "--domain mutex");
     assert_eq!(job.breakpoints_in("pthread_mutex_lock").len(), 1);
     job.step();
@@ -59,14 +61,16 @@ fn set_changes_a_live_session_and_its_probes() {
 
 #[test]
 fn watch_narrows_only_its_own_stream() {
-    let (daemon, mut job) = (Daemon::start(), Workload::start("pthreads rounds"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("pthreads rounds");
     let session = daemon.attach(&job, "--domain mutex,cond");
     let mut watcher = daemon
         .command(&format!("--json watch {} --domain cond", session.id))
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    let (mut stream, mut text) = (BufReader::new(watcher.stdout.take().unwrap()), Vec::new());
+    let mut stream = BufReader::new(watcher.stdout.take().unwrap());
+    let mut text = Vec::new();
     stream.read_until(b'[', &mut text).unwrap();
     job.step();
     assert_eq!(session.stop().count("pthread_mutex_lock"), 10);
@@ -78,9 +82,10 @@ fn watch_narrows_only_its_own_stream() {
 
 #[test]
 fn a_session_ends_with_its_duration_or_target_and_its_recording_stands_alone() {
-    let (mut daemon, mut job) = (Daemon::start(), Workload::start("pthreads rounds"));
-    let (timed, open) =
-        (daemon.attach(&job, "--duration 300ms"), daemon.attach(&job, "--domain cond"));
+    let mut daemon = Daemon::start();
+    let mut job = Workload::start("pthreads rounds");
+    let timed = daemon.attach(&job, "--duration 300ms");
+    let open = daemon.attach(&job, "--domain cond");
     eventually("the duration", || {
         (timed.report()["end_reason"] == "its duration passed").then_some(())
     });
@@ -91,7 +96,8 @@ fn a_session_ends_with_its_duration_or_target_and_its_recording_stands_alone() {
         Some(open.report()).filter(|report| report["end_reason"] == "the target exited")
     });
     assert_eq!((open.stop(), report.count("pthread_cond_signal")), (report.clone(), 3));
-    let (file, kept) = (open.export("recording"), open.id);
+    let file = open.export("recording");
+    let kept = open.id;
     timed.json("delete");
     assert!(daemon.end(Signal::TERM).success() && !daemon.path("socket").exists());
     assert_eq!(json_of(&mut ctl(&format!("--json report {}", file.display()))), report);
@@ -112,7 +118,8 @@ fn root_needs_no_daemon_for_a_timed_session() {
 /// Field case 14 is the first.
 #[test]
 fn each_mistake_gets_its_cause_and_its_fix() {
-    let (daemon, job) = (Daemon::start(), Workload::start("pthreads rounds"));
+    let daemon = Daemon::start();
+    let job = Workload::start("pthreads rounds");
     let start = format!("start --pid {}", job.pid());
     for (line, expected) in [
         ("start --pid 4194000", "no process has the id 4194000"),
@@ -165,10 +172,13 @@ fn an_administrator_adds_a_domain_without_code() {
 
 #[test]
 fn over_budget_the_costliest_default_probe_goes_but_a_named_one_stays() {
-    let (daemon, mut job) = (Daemon::start(), Workload::start("pthreads busy_joins 3000"));
-    let (default, named) = (daemon.attach(&job, ""), daemon.attach(&job, "--domain thread"));
+    let daemon = Daemon::start();
+    let mut job = Workload::start("pthreads busy_joins 3000");
+    let default = daemon.attach(&job, "");
+    let named = daemon.attach(&job, "--domain thread");
     job.step();
-    let (default, named) = (default.stop(), named.stop());
+    let default = default.stop();
+    let named = named.stop();
     assert!(
         default["cost"]["actions"].mentions("pthread_tryjoin_np was detached"),
         "{}",

@@ -53,8 +53,8 @@ fn each_kind_of_wait_is_told_apart_even_in_a_stripped_glibc() {
     // conda-forge's glibc has no debug file here, whatever the host's may have.
     let libraries =
         format!("{}/glibc-2.39/x86_64-conda-linux-gnu/sysroot/lib64", rocprofsys_tests::TOOLS);
-    let (plain, mut stripped) =
-        (workload("waits kinds"), Command::new(format!("{libraries}/ld-linux-x86-64.so.2")));
+    let plain = workload("waits kinds");
+    let mut stripped = Command::new(format!("{libraries}/ld-linux-x86-64.so.2"));
     stripped.args(["--library-path", &libraries]).arg(plain.get_program()).arg("kinds");
     for mut command in [plain, stripped] {
         let mut job = Workload::spawn(&mut command);
@@ -78,8 +78,8 @@ fn each_kind_of_wait_is_told_apart_even_in_a_stripped_glibc() {
             ("on_timed_lock", &["lock_ns"]),
         ] {
             let thread = report["threads"].with("start_routine", routine);
-            let (time, life) =
-                (&thread["time"], thread["end_ns"].number() - thread["start_ns"].number());
+            let time = &thread["time"];
+            let life = thread["end_ns"].number() - thread["start_ns"].number();
             assert_close(
                 &json!(time.as_object().unwrap().values().map(Json::number).sum::<u64>()),
                 &json!(life),

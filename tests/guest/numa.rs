@@ -6,7 +6,8 @@ use rocprofsys_tests::{Daemon, Json, WORKLOADS, Workload, sysfs};
 use serde_json::json;
 
 fn placed(node: u32, mode: &str) -> Workload {
-    let (cpus, program) = (format!("--cpunodebind={node}"), format!("{WORKLOADS}/numa"));
+    let cpus = format!("--cpunodebind={node}");
+    let program = format!("{WORKLOADS}/numa");
     Workload::spawn(Command::new("numactl").args([&cpus, &program, mode]))
 }
 

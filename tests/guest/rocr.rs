@@ -85,10 +85,8 @@ fn waits_and_allocations_have_the_right_durations_and_sizes() {
             &mut Workload::spawn(workload("hsa_real").env("LD_LIBRARY_PATH", &libraries)),
             "--domain hsa_core,hsa_amd_ext,wait",
         );
-        let (wait, pool) = (
-            report["hsa"]["waits"].with("signal", said["signal"].clone()),
-            &report["hsa"]["pools"][0],
-        );
+        let wait = report["hsa"]["waits"].with("signal", said["signal"].clone());
+        let pool = &report["hsa"]["pools"][0];
         assert_close(&wait["total_ns"], &said["waited_ns"], 5);
         assert!(
             wait["call_site"].mentions("timed_wait (hsa_real.c:")

@@ -5,7 +5,8 @@ use rocprofsys_tests::{Daemon, Json, Workload, as_user, eventually, json_of, she
 #[test]
 fn the_whole_host_has_waits_for_all_and_uprobes_only_on_gpu_jobs() {
     let daemon = Daemon::start();
-    let (mut plain, mut gpu) = (Workload::start("contend_mutex"), Workload::start("gpu_job every"));
+    let mut plain = Workload::start("contend_mutex");
+    let mut gpu = Workload::start("gpu_job every");
     let session = daemon.session("--all");
     (plain.step(), gpu.step());
     let report = session.stop();
@@ -18,7 +19,8 @@ fn the_whole_host_has_waits_for_all_and_uprobes_only_on_gpu_jobs() {
 
 #[test]
 fn to_a_user_the_whole_host_is_their_own_processes() {
-    let (daemon, _roots) = (Daemon::start(), Workload::start("hangs healthy"));
+    let daemon = Daemon::start();
+    let _roots = Workload::start("hangs healthy");
     let own = Workload::spawn(&mut as_user(&workload("hangs healthy"), 42001));
     for target in ["--all", "--uid 42001"] {
         let found =
@@ -33,10 +35,8 @@ fn to_a_user_the_whole_host_is_their_own_processes() {
 
 #[test]
 fn the_monitor_watches_the_whole_host_and_a_clock_step_changes_no_duration() {
-    let (daemon, mut job) = (
-        Daemon::with_config("[monitor]\nmetrics = '127.0.0.1:9390'"),
-        Workload::start("contend_mutex"),
-    );
+    let daemon = Daemon::with_config("[monitor]\nmetrics = '127.0.0.1:9390'");
+    let mut job = Workload::start("contend_mutex");
     eventually("the host's threads", || {
         shell("curl -s http://127.0.0.1:9390/metrics")
             .contains("rocprofsys_job_threads{job_id=\"none\"")
@@ -44,7 +44,8 @@ fn the_monitor_watches_the_whole_host_and_a_clock_step_changes_no_duration() {
     });
     let session = daemon.attach(&job, "");
     shell("date --set '+2 hours'");
-    let (said, report) = (job.step(), session.stop());
+    let said = job.step();
+    let report = session.stop();
     rocprofsys_tests::assert_close(&report["locks"][0]["wait_ns"], &said["waited_ns"], 5);
     assert!(
         report["end_reason"] == "it was stopped"

@@ -124,7 +124,8 @@ impl Json for Value {
 
 #[track_caller]
 pub fn assert_close(measured: &Value, expected: &Value, percent: u64) {
-    let (measured, expected) = (measured.number(), expected.number());
+    let measured = measured.number();
+    let expected = expected.number();
     assert!(
         measured.abs_diff(expected) * 100 <= expected * percent,
         "{measured} is not within {percent}% of {expected}"

@@ -106,8 +106,8 @@ impl Workload {
     pub fn breakpoints_in(&self, function: &str) -> Vec<usize> {
         let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
         let mapping = maps.lines().find(|line| line.ends_with("/libc.so.6")).unwrap();
-        let (path, hex) =
-            (&mapping[mapping.find('/').unwrap()..], |text| u64::from_str_radix(text, 16).unwrap());
+        let path = &mapping[mapping.find('/').unwrap()..];
+        let hex = |text| u64::from_str_radix(text, 16).unwrap();
         let symbols =
             String::from_utf8(Command::new("nm").args(["-D", path]).output().unwrap().stdout)
                 .unwrap();

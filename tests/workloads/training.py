@@ -38,6 +38,6 @@ def train(steps: int) -> None:
 
 if sys.argv[1] == "threads":
     for _ in range(4):
-        threading.Thread(target=tokenize, args=(700,)).start()
+        threading.Thread(target=tokenize, args=(2500,)).start()
 else:
     train(256)

@@ -1,5 +1,6 @@
 //! The project's chores. Run them as `cargo xtask COMMAND`.
 
+mod fuzz;
 mod package;
 mod setup;
 mod vm;
@@ -37,6 +38,12 @@ enum Task {
     Package,
     /// Check formatting and lints, with warnings denied
     Lint,
+    /// Fuzz our parsers. What crashes them is left in target/fuzz.
+    Fuzz {
+        target: fuzz::Target,
+        #[arg(long, default_value_t = 600)]
+        seconds: u32,
+    },
     /// Measure our costs beside the peers'
     Bench {
         /// The rows to measure, such as per-call; all by default
@@ -82,6 +89,9 @@ fn main() -> Result<()> {
         Task::Vm(options) => build(sh, Needs::Tests).and_then(|()| vm::run(sh, &options)),
         Task::Package => setup::install(sh, Needs::Tests).and_then(|()| package::build(sh)),
         Task::Lint => lint(sh),
+        Task::Fuzz { target, seconds } => {
+            setup::install(sh, Needs::Tests).and_then(|()| fuzz::run(sh, target, seconds))
+        }
         Task::Bench { rows } => {
             build(sh, Needs::Benchmarks)?;
             cmd!(sh, "cargo build --locked --release --package rocprofsys-tests --example bench")
@@ -119,7 +129,8 @@ fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "{ruff} check --no-cache --select E,F,ANN,B --line-length 100 .").run()?;
     let python = format!("{}/python/bin/python", setup::TOOLS);
     let stubs = sh.create_temp_dir()?;
-    let (stubs, schemas) = (stubs.path(), sh.read_dir("proto/rocprofsys/v1")?);
+    let stubs = stubs.path();
+    let schemas = sh.read_dir("proto/rocprofsys/v1")?;
     let include = sh.current_dir().join("proto");
     cmd!(sh, "{python} -m grpc_tools.protoc -I {include} --python_out={stubs} --pyi_out={stubs} --grpc_python_out={stubs} {schemas...}").run()?;
     cmd!(sh, "{python} -m mypy --cache-dir={stubs}/cache --namespace-packages --disallow-untyped-defs --follow-imports=silent docs/client.py").env("MYPYPATH", stubs).run()?;

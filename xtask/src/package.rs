@@ -21,7 +21,8 @@ fi";
 
 pub fn build(sh: &Shell) -> Result<()> {
     let target = std::fs::canonicalize(sh.current_dir())?.join("target");
-    let (out, tree) = (target.join("package"), target.join("package/tree"));
+    let out = target.join("package");
+    let tree = target.join("package/tree");
     sh.remove_path(&out)?;
     lay_out(sh, &tree)?;
     let _inside = sh.push_dir(&out);

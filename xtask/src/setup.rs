@@ -152,7 +152,8 @@ fn bpf_linker(sh: &Shell) -> Result<()> {
     }
     debian(sh, [format!("llvm-{LLVM}-dev").as_str()].into_iter())?;
     eprintln!("Installing from crates.io: bpf-linker {BPF_LINKER}");
-    let (prefix, feature) = (format!("/usr/lib/llvm-{LLVM}"), format!("llvm-{LLVM}"));
+    let prefix = format!("/usr/lib/llvm-{LLVM}");
+    let feature = format!("llvm-{LLVM}");
     let install = cmd!(
         sh,
         "cargo install bpf-linker --version {BPF_LINKER} --locked --no-default-features --features {feature}"

@@ -41,8 +41,9 @@ pub struct Options {
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     crate::package::build(sh)?;
-    let (e2e, guest, filters) =
-        (test_binary(sh, "e2e")?, test_binary(sh, "guest")?, options.filters.join(" "));
+    let e2e = test_binary(sh, "e2e")?;
+    let guest = test_binary(sh, "guest")?;
+    let filters = options.filters.join(" ");
     let chosen =
         if options.all || !filters.is_empty() { filters.clone() } else { QUICK_TESTS.join(" ") };
     let cycles = sh.var("ROCPROFSYS_CYCLES").unwrap_or("8".into());
@@ -81,7 +82,8 @@ fn unpack_kernel(sh: &Shell, series: &str, package: &str) -> Result<PathBuf> {
         format!("{package} is not Linux {series}; the guests need Debian 12's packages")
     })?;
     eprintln!("Unpacking from Debian into {TOOLS}: {image}");
-    let (scratch, release) = (sh.create_temp_dir()?, &image["linux-image-".len()..]);
+    let scratch = sh.create_temp_dir()?;
+    let release = &image["linux-image-".len()..];
     let _inside = sh.push_dir(scratch.path());
     cmd!(sh, "apt-get download -qq {image}").ignore_stderr().run()?;
     let archive = sh.read_dir(".")?.remove(0);
@@ -109,7 +111,8 @@ fn unpack_kernel(sh: &Shell, series: &str, package: &str) -> Result<PathBuf> {
 }
 
 fn boot(kernel: &Path, script: &str) -> Result<()> {
-    let (sh, name) = (Shell::new()?, kernel.file_name().unwrap_or_default().display());
+    let sh = Shell::new()?;
+    let name = kernel.file_name().unwrap_or_default().display();
     sh.change_dir(kernel.join("root"));
     sh.write_file("init", include_str!("guest-init.sh"))?;
     sh.write_file("tests", script)?;

@@ -11,8 +11,12 @@ use itertools::Itertools;
 use rocprofsys_proto::{Agent, Agents, Device, Link, PcSampling};
 pub use usage::gpu_use;
 
+use crate::text::hex;
+
 pub const KFD_TOPOLOGY: &str = "class/kfd/kfd/topology";
 const NUMA_NODES: &str = "devices/system/node";
+const SYSTEM_HEAP: u64 = 0;
+const FRAME_BUFFER_HEAPS: [u64; 2] = [1, 2];
 
 /// This host's agents with their load, and the processes on them that `visible` allows.
 pub fn of_host(sysfs: &Path, visible: impl Fn(u32) -> bool) -> Result<Agents> {
@@ -106,60 +110,72 @@ fn read_node(id: u32, node: &Path) -> Result<Agent> {
             .filter(|bank| bank.get("heap_type").is_some_and(|heap| heaps.contains(heap)));
         banks.filter_map(|bank| bank.get("size_in_bytes").copied()).reduce(u64::saturating_add)
     };
-    let link = |link: HashMap<String, u64>| {
-        let kind = match link.get("type")? {
-            1 => "hypertransport".into(),
-            2 => "pcie".into(),
-            5 => "qpi".into(),
-            11 => "xgmi".into(),
-            other => format!("type {other}"),
-        };
-        Some(Link {
-            to: *link.get("node_to")? as u32,
-            r#type: kind,
-            weight: *link.get("weight")? as u32,
-        })
-    };
-    let mut agent = Agent {
+    let listed = Agent {
         id,
         r#type: "none".into(),
         name: fs::read_to_string(node.join("name")).unwrap_or_default().trim().into(),
         links: parts("io_links").chain(parts("p2p_links")).filter_map(link).collect(),
         ..Agent::default()
     };
-    if let Some(cores) = get("cpu_cores_count") {
-        (agent.r#type, agent.compute_units, agent.memory_bytes) =
-            ("cpu".into(), Some(cores as u32), memory(&[0]));
-    } else if let Some(simds) = get("simd_count") {
-        if let Some(version) = get("gfx_target_version") {
-            agent.name =
-                format!("gfx{}{}{:x}", version / 10000 % 100, version / 100 % 100, version % 100);
-        }
-        agent.r#type = "gpu".into();
-        agent.compute_units = get("simd_per_cu").map(|per_unit| (simds / per_unit) as u32);
-        agent.memory_bytes = memory(&[1, 2]);
-        agent.pci_address = own.get("location_id").map(|location| {
-            format!(
-                "{:04x}:{:02x}:{:02x}.{}",
-                get("domain").unwrap_or(0),
-                location >> 8 & 0xff,
-                location >> 3 & 0x1f,
-                location & 7
-            )
-        });
-        agent.uuid = get("unique_id").map(|id| format!("GPU-{id:016x}"));
-        agent.hive = get("hive_id").map(crate::text::hex);
-        agent.gpu_id = number_in(&node.join("gpu_id")).map(|id| id as u32);
-        agent.pc_sampling = vec![PcSampling {
-            method: "host_trap".into(),
-            unit: "time".into(),
-            min_interval: 1,
-            max_interval: 1_000_000_000,
-            flags: 0,
-            source: "default".into(),
-        }];
+    Ok(match (get("cpu_cores_count"), get("simd_count")) {
+        (Some(cores), _) => Agent {
+            r#type: "cpu".into(),
+            compute_units: Some(cores as u32),
+            memory_bytes: memory(&[SYSTEM_HEAP]),
+            ..listed
+        },
+        (None, Some(simds)) => Agent {
+            r#type: "gpu".into(),
+            name: get("gfx_target_version").map_or(listed.name, gfx_name),
+            compute_units: get("simd_per_cu").map(|per_unit| (simds / per_unit) as u32),
+            memory_bytes: memory(&FRAME_BUFFER_HEAPS),
+            pci_address: own
+                .get("location_id")
+                .map(|&at| pci_address(get("domain").unwrap_or(0), at)),
+            uuid: get("unique_id").map(|id| format!("GPU-{id:016x}")),
+            hive: get("hive_id").map(hex),
+            gpu_id: number_in(&node.join("gpu_id")).map(|id| id as u32),
+            pc_sampling: vec![default_pc_sampling()],
+            ..listed
+        },
+        (None, None) => listed,
+    })
+}
+
+fn link(properties: HashMap<String, u64>) -> Option<Link> {
+    let kind = match properties.get("type")? {
+        1 => "hypertransport".into(),
+        2 => "pcie".into(),
+        5 => "qpi".into(),
+        11 => "xgmi".into(),
+        other => format!("type {other}"),
+    };
+    let (&to, &weight) = properties.get("node_to").zip(properties.get("weight"))?;
+    Some(Link { to: to as u32, r#type: kind, weight: weight as u32 })
+}
+
+fn gfx_name(version: u64) -> String {
+    format!("gfx{}{}{:x}", version / 10000 % 100, version / 100 % 100, version % 100)
+}
+
+fn pci_address(domain: u64, location: u64) -> String {
+    format!(
+        "{domain:04x}:{:02x}:{:02x}.{}",
+        location >> 8 & 0xff,
+        location >> 3 & 0x1f,
+        location & 7
+    )
+}
+
+fn default_pc_sampling() -> PcSampling {
+    PcSampling {
+        method: "host_trap".into(),
+        unit: "time".into(),
+        min_interval: 1,
+        max_interval: 1_000_000_000,
+        flags: 0,
+        source: "default".into(),
     }
-    Ok(agent)
 }
 
 fn of_numa_nodes(sysfs: &Path) -> Agents {

@@ -69,14 +69,14 @@ impl<'a> Calls<'a> {
     }
 
     pub fn returned(&mut self, open: &Open, done: Event) {
-        let (call, result) = (open.event(), done.word(1));
+        let call = open.event();
+        let result = done.word(1);
         let Some(function) = self.index.function(call.header.code) else { return };
-        let (tally, ns) = (
-            &mut self.tallies[usize::from(call.header.code)],
-            done.header.time.saturating_sub(call.header.time),
-        );
-        (tally.returns, tally.total_ns, tally.max_ns) =
-            (tally.returns + 1, tally.total_ns + ns, tally.max_ns.max(ns));
+        let tally = &mut self.tallies[usize::from(call.header.code)];
+        let ns = done.header.time.saturating_sub(call.header.time);
+        tally.returns += 1;
+        tally.total_ns += ns;
+        tally.max_ns = tally.max_ns.max(ns);
         if ["status", "errno", "int"].contains(&function.result.as_str())
             && (tally.results.len() < MAX_DISTINCT_RESULTS
                 || tally.results.contains_key(&(result as u32)))
@@ -101,13 +101,11 @@ impl<'a> Calls<'a> {
     pub fn totals(&self) -> Vec<CallTotal> {
         let total = |(code, tally): (u16, &Tally)| {
             let function = self.index.function(code)?;
-            let lost: u64 = self
-                .index
-                .facts
-                .missed
-                .iter()
-                .filter_map(|missed| missed.calls.get(&code.into()))
-                .sum();
+            let missed = self.index.facts.missed.iter();
+            let lost: u64 = missed.filter_map(|missed| missed.calls.get(&code.into())).sum();
+            let named = |(&result, &times): (&u32, &u64)| {
+                (values::scalar(&function.result, result.into()), times)
+            };
             let if_returned = |value| (tally.returns > 0).then_some(value);
             (tally.calls + lost > 0).then(|| CallTotal {
                 domain: function.domain.clone(),
@@ -116,13 +114,7 @@ impl<'a> Calls<'a> {
                 returned: (!function.result.is_empty()).then_some(tally.returns),
                 total_ns: if_returned(tally.total_ns),
                 max_ns: if_returned(tally.max_ns),
-                results: tally
-                    .results
-                    .iter()
-                    .map(|(&result, &times)| {
-                        (values::scalar(&function.result, result.into()), times)
-                    })
-                    .collect(),
+                results: tally.results.iter().map(named).collect(),
             })
         };
         (0..).zip(&self.tallies).filter_map(total).collect()
@@ -133,8 +125,10 @@ impl<'a> Calls<'a> {
             recorded: self.recorded[usize::from(kind)],
             lost: self.index.lost(kind),
         };
-        let (plain, full) = (delivery(kind::PLAIN_CALL), delivery(kind::CALL));
-        let (recorded, lost) = (plain.recorded + full.recorded, plain.lost + full.lost);
+        let plain = delivery(kind::PLAIN_CALL);
+        let full = delivery(kind::CALL);
+        let recorded = plain.recorded + full.recorded;
+        let lost = plain.lost + full.lost;
         let others = [
             ("returns", kind::RETURN),
             ("waits", kind::WAIT),
@@ -152,11 +146,13 @@ impl<'a> Calls<'a> {
     /// Runtimes ask for attributes that may not exist, and try-locks fail by design.
     pub fn findings(&self) -> Vec<Finding> {
         let describe = |(code, tally): (u16, &Tally)| {
-            let (function, (tid, result)) = (self.index.function(code)?, tally.first_failure?);
+            let function = self.index.function(code)?;
+            let (tid, result) = tally.first_failure?;
             let matters = is_hsa(function.domain_id) && !function.name.contains("_info")
                 || function.domain_id == domain::NUMA
                 || function.name == "pthread_create";
-            let (name, result) = (&function.name, values::scalar(&function.result, result));
+            let name = &function.name;
+            let result = values::scalar(&function.result, result);
             let text = format!(
                 "`{name}` failed in {} of {}, first with {result}.",
                 tally.failures,

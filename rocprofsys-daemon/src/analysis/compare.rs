@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use rocprofsys_proto::{Change, Report};
+use rocprofsys_proto::{Change, Lock, Report};
 
 use super::primitive::own_frame;
 use super::threads::{PART_NAMES, parts};
@@ -15,50 +15,42 @@ const FLOORS: [(&str, f64); 2] = [("s/s", 0.005), ("/s", 1.0)];
 
 /// By what is measured, then its name and unit.
 fn rates(report: &Report) -> BTreeMap<(&'static str, String, &'static str), f64> {
-    let (mut rates, seconds) = (BTreeMap::new(), report.duration_ns.max(1) as f64 / 1e9);
+    let mut rates = BTreeMap::new();
+    let seconds = report.duration_ns.max(1) as f64 / 1e9;
     let mut add = |kind, name: String, unit, amount: f64| {
         *rates.entry((kind, name, unit)).or_default() += amount / seconds
     };
-    for (name, ns) in report
-        .threads
-        .iter()
-        .flat_map(|thread| &thread.time)
-        .flat_map(|time| PART_NAMES.into_iter().zip(parts(time)))
-    {
+    let times = report.threads.iter().flat_map(|thread| &thread.time);
+    for (name, ns) in times.flat_map(|time| PART_NAMES.into_iter().zip(parts(time))) {
         add("thread time", name.into(), "s/s", ns as f64 / 1e9);
     }
     for lock in &report.locks {
-        // Addresses differ from run to run.
-        let place = || {
-            lock.waiters
-                .first()
-                .and_then(|top| top.stack.get(own_frame(&top.stack)))
-                .map_or("unnamed".into(), |function| format!("in {function}"))
-        };
         add(
             "wait",
-            format!(
-                "{} {}",
-                lock.kind,
-                if lock.name.is_empty() { place() } else { lock.name.clone() }
-            ),
+            format!("{} {}", lock.kind, lasting_name(lock)),
             "s/s",
             lock.wait_ns as f64 / 1e9,
         );
     }
-    report.hsa.iter().flat_map(|hsa| &hsa.waits).for_each(|wait| {
-        add("HSA wait", wait.call_site.clone(), "s/s", wait.total_ns as f64 / 1e9)
-    });
-    report
-        .ranges
-        .iter()
-        .filter(|range| !range.name.is_empty())
-        .for_each(|range| add("marker", range.name.clone(), "/s", range.count as f64));
-    report
-        .calls
-        .iter()
-        .for_each(|call| add("calls", call.function.clone(), "/s", call.count as f64));
+    for wait in report.hsa.iter().flat_map(|hsa| &hsa.waits) {
+        add("HSA wait", wait.call_site.clone(), "s/s", wait.total_ns as f64 / 1e9);
+    }
+    for range in report.ranges.iter().filter(|range| !range.name.is_empty()) {
+        add("marker", range.name.clone(), "/s", range.count as f64);
+    }
+    for call in &report.calls {
+        add("calls", call.function.clone(), "/s", call.count as f64);
+    }
     rates
+}
+
+/// Addresses differ from run to run.
+fn lasting_name(lock: &Lock) -> String {
+    match lock.waiters.first().and_then(|top| top.stack.get(own_frame(&top.stack))) {
+        _ if !lock.name.is_empty() => lock.name.clone(),
+        Some(function) => format!("in {function}"),
+        None => "unnamed".into(),
+    }
 }
 
 /// Whether a report could have seen a rate, so that its absence means zero.
@@ -77,7 +69,8 @@ fn measures(report: &Report, kind: &str, name: &str) -> bool {
 
 /// The largest changes in time come first, then those in counts.
 pub fn changes(baseline: &Report, report: &Report) -> Vec<Change> {
-    let (before, after) = (rates(baseline), rates(report));
+    let before = rates(baseline);
+    let after = rates(report);
     let keys =
         before.keys().chain(after.keys()).unique().filter(|(kind, name, _)| {
             measures(baseline, kind, name) && measures(report, kind, name)
@@ -87,7 +80,8 @@ pub fn changes(baseline: &Report, report: &Report) -> Vec<Change> {
         Change { kind: kind.to_string(), name: name.clone(), unit: unit.to_string(), before, after }
     });
     let is_notable = |change: &Change| {
-        let (least, most) = (change.before.min(change.after), change.before.max(change.after));
+        let least = change.before.min(change.after);
+        let most = change.before.max(change.after);
         most > least * NOTABLE_RATIO
             && FLOORS.iter().any(|&(unit, floor)| change.unit == unit && most - least >= floor)
     };

@@ -11,9 +11,6 @@ use crate::catalog::values;
 use crate::recording::Event;
 use crate::text::hex;
 
-pub const STATE_NAMES: [&str; state::COUNT] =
-    ["running", "runnable", "futex", "gpu", "io", "sleep", "futex"];
-
 /// What describing an event needs: from a recording, or from a session that is still running.
 pub trait Glossary {
     fn started(&self) -> u64;
@@ -45,6 +42,12 @@ pub fn kernel_domain(event: Event) -> Option<(u32, &'static str)> {
         (kind::SAMPLE, _) => Some((domain::SAMPLE, "sample")),
         _ => None,
     }
+}
+
+pub fn state_name(state: u32) -> &'static str {
+    const NAMES: [&str; state::COUNT] =
+        ["running", "runnable", "futex", "gpu", "io", "sleep", "futex"];
+    NAMES.get(state as usize).unwrap_or(&"")
 }
 
 pub fn migration_reason(code: u16) -> &'static str {
@@ -85,8 +88,9 @@ pub fn argument(
     index: usize,
 ) -> String {
     let Some(parameter) = function.parameters.get(index) else { return String::new() };
-    let (kind, value, length) =
-        (parameter.r#type.as_str(), call.argument(index), call.argument(parameter.length as usize));
+    let kind = parameter.r#type.as_str();
+    let value = call.argument(index);
+    let length = call.argument(parameter.length as usize);
     let name = || glossary.name(call.header.pid, value).map(String::from);
     let is_output = values::output(function).is_some_and(|capture| capture.pointer() == index);
     let output = returned.filter(|done| {
@@ -126,7 +130,8 @@ pub fn call(
 ) -> proto::Event {
     let mut described = proto::Event { kind: "call".into(), depth, ..common(glossary, call) };
     if let Some(function) = glossary.function(call.header.code) {
-        (described.domain, described.function) = (function.domain.clone(), function.name.clone());
+        described.domain = function.domain.clone();
+        described.function = function.name.clone();
         let parameters = function.parameters.iter().enumerate();
         described.arguments = parameters
             .map(|(index, p)| Argument {
@@ -178,39 +183,32 @@ impl Narrator {
                     ..call(glossary, open.event(), Some(event), open.depth)
                 });
             }
-        } else if let Some((_, domain)) = kernel_domain(event).filter(|_| wanted(event)) {
-            let (kind, function, arguments, duration_ns) = match event.wait() {
-                Some(wait) => {
-                    let futex = (wait.address != 0).then(|| ("address", hex(wait.address)));
-                    let waker = (wait.waker != 0).then(|| ("waker", wait.waker.to_string()));
-                    let state = *STATE_NAMES.get(usize::from(event.header.code)).unwrap_or(&"");
-                    ("wait", state, futex.into_iter().chain(waker).collect(), Some(wait.duration))
-                }
-                None if event.header.kind == kind::SAMPLE => {
-                    ("sample", "", vec![("stack", event.word(0).to_string())], None)
-                }
-                None => (
-                    "migration",
-                    migration_reason(event.header.code),
-                    vec![
-                        ("pages", event.word(0).to_string()),
-                        ("failed", event.word(1).to_string()),
-                    ],
-                    None,
-                ),
-            };
-            let arguments = arguments
-                .into_iter()
-                .map(|(name, value)| Argument { name: name.into(), value })
-                .collect();
-            emit(proto::Event {
-                kind: kind.into(),
-                domain: domain.into(),
-                function: function.into(),
-                arguments,
-                duration_ns,
-                ..common(glossary, event)
-            });
+        } else if wanted(event) {
+            from_kernel(glossary, event).into_iter().for_each(emit);
         }
     }
+}
+
+fn from_kernel(glossary: &impl Glossary, event: Event) -> Option<proto::Event> {
+    let (_, domain) = kernel_domain(event)?;
+    let argument = |name: &str, value: String| Argument { name: name.into(), value };
+    let word = |name, index| argument(name, event.word(index).to_string());
+    let code = event.header.code;
+    let (kind, function, arguments) = match event.wait() {
+        Some(wait) => {
+            let futex = (wait.address != 0).then(|| argument("address", hex(wait.address)));
+            let waker = (wait.waker != 0).then(|| argument("waker", wait.waker.to_string()));
+            ("wait", state_name(code.into()), futex.into_iter().chain(waker).collect())
+        }
+        None if event.header.kind == kind::SAMPLE => ("sample", "", vec![word("stack", 0)]),
+        None => ("migration", migration_reason(code), vec![word("pages", 0), word("failed", 1)]),
+    };
+    Some(proto::Event {
+        kind: kind.into(),
+        domain: domain.into(),
+        function: function.into(),
+        arguments,
+        duration_ns: event.wait().map(|wait| wait.duration),
+        ..common(glossary, event)
+    })
 }

@@ -1,11 +1,13 @@
 //! What a snapshot of threads says about a hang.
 
-use std::collections::{HashMap, HashSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use itertools::Itertools;
 use rocprofsys_proto::{Blocked, Finding, ThreadGroup, ThreadState, WaitsOn};
 
 use super::finding;
+use super::locks::title;
 use super::primitive::{Primitive, describe_frame, describe_place};
 use crate::text::{count, some_of};
 
@@ -22,7 +24,10 @@ pub fn groups(threads: &[ThreadState]) -> Vec<ThreadGroup> {
     };
     let groups =
         threads.iter().map(|thread| (key(thread), thread.tid)).into_group_map().into_values();
-    groups.sorted_by_key(|tids| (!tids.len(), tids[0])).map(|tids| ThreadGroup { tids }).collect()
+    groups
+        .sorted_by_key(|tids| (Reverse(tids.len()), tids[0]))
+        .map(|tids| ThreadGroup { tids })
+        .collect()
 }
 
 pub fn blocked(threads: &[ThreadState]) -> Vec<Blocked> {
@@ -51,12 +56,8 @@ pub fn findings(threads: &[ThreadState]) -> Vec<Finding> {
         .iter()
         .flat_map(|finding| graph.behind(&finding.tids).into_iter().chain(finding.tids.clone()))
         .collect();
-    for process in threads
-        .iter()
-        .into_group_map_by(|thread| thread.pid)
-        .into_values()
-        .sorted_by_key(|process| process[0].pid)
-    {
+    let processes = threads.iter().into_group_map_by(|thread| thread.pid).into_values();
+    for process in processes.sorted_by_key(|process| process[0].pid) {
         if !process.iter().any(|thread| explained.contains(&thread.tid)) {
             found.extend(ownerless(&process));
         }
@@ -94,20 +95,15 @@ impl<'a> Graph<'a> {
 
     /// The threads that wait, directly or not, for any of these.
     fn behind(&self, tids: &[u32]) -> Vec<u32> {
-        let (mut pending, mut seen, mut found) =
-            (tids.to_vec(), HashSet::<u32>::from_iter(tids.iter().copied()), Vec::new());
+        let mut pending = tids.to_vec();
+        let given: HashSet<_> = tids.iter().collect();
+        let mut found = BTreeSet::new();
         while let Some(tid) = pending.pop() {
-            let new = self
-                .waiters
-                .get(&tid)
-                .into_iter()
-                .flatten()
-                .filter(|&&waiter| seen.insert(waiter))
-                .collect_vec();
-            pending.extend(new.iter().copied());
-            found.extend(new);
+            let waiters = self.waiters.get(&tid).into_iter().flatten().copied();
+            pending
+                .extend(waiters.filter(|waiter| !given.contains(waiter) && found.insert(*waiter)));
         }
-        found.into_iter().sorted().collect()
+        found.into_iter().collect()
     }
 
     fn and_behind(&self, tids: &[u32]) -> String {
@@ -122,175 +118,149 @@ impl<'a> Graph<'a> {
     }
 
     fn cycles(&self) -> Vec<Finding> {
-        let (mut visited, mut found) = (HashSet::new(), Vec::new());
-        for start in self.threads {
+        let mut visited = HashSet::new();
+        let cycle_from = |start| {
             let next = |thread: &&ThreadState| self.by_tid.get(&owner(thread)?).copied();
-            let path = std::iter::successors(Some(start), next)
-                .take_while(|thread| visited.insert(thread.tid))
-                .collect_vec();
-            let Some(closing) = path
-                .last()
-                .and_then(|last| path.iter().position(|thread| Some(thread.tid) == owner(last)))
-            else {
-                continue;
-            };
-            let cycle = &path[closing..];
-            let tids = cycle.iter().map(|thread| thread.tid).collect_vec();
-            let steps =
-                cycle.iter().zip(tids.iter().cycle().skip(1)).map(
-                    |(thread, next)| match steady_wait(thread) {
-                        Some(wait) if wait.kind == "join" => format!(
-                            "{} waits{} for thread {next} to exit",
-                            who(thread),
-                            place(thread)
-                        ),
-                        _ => format!("{}, which thread {next} holds", waiting(thread)),
-                    },
-                );
-            let timed =
-                cycle.iter().filter_map(|thread| steady_wait(thread)).any(|wait| wait.timed);
-            let (kind, opening) = if timed {
-                ("suspected_deadlock", "Deadlock until a timeout")
-            } else {
-                ("deadlock", "Deadlock")
-            };
-            found.push(finding(
-                kind,
-                format!("{opening}: {}.{}", steps.format("; "), self.and_behind(&tids)),
-                tids,
-            ));
-        }
-        found
+            let chain = std::iter::successors(Some(start), next);
+            let path = chain.take_while(|thread| visited.insert(thread.tid)).collect_vec();
+            let last_owner = owner(path.last()?)?;
+            let closing = path.iter().position(|thread| thread.tid == last_owner)?;
+            Some(self.deadlock(&path[closing..]))
+        };
+        self.threads.iter().filter_map(cycle_from).collect()
+    }
+
+    fn deadlock(&self, cycle: &[&ThreadState]) -> Finding {
+        let step = |(thread, next): (&&ThreadState, &&ThreadState)| match steady_wait(thread) {
+            Some(wait) if wait.kind == "join" => {
+                format!("{} waits{} for thread {} to exit", who(thread), place(thread), next.tid)
+            }
+            _ => format!("{}, which thread {} holds", waiting(thread), next.tid),
+        };
+        let steps = cycle.iter().circular_tuple_windows().map(step).join("; ");
+        let (kind, opening) = match cycle.iter().flat_map(|t| steady_wait(t)).any(|wait| wait.timed)
+        {
+            true => ("suspected_deadlock", "Deadlock until a timeout"),
+            false => ("deadlock", "Deadlock"),
+        };
+        let tids = tids_of(cycle);
+        finding(kind, format!("{opening}: {steps}.{}", self.and_behind(&tids)), tids)
     }
 
     fn orphans(&self) -> Vec<Finding> {
         let orphaned = self.threads.iter().filter_map(|thread| {
-            Some((steady_wait(thread).filter(|wait| !wait.owner_gone.is_empty())?, thread))
+            let wait = steady_wait(thread).filter(|wait| !wait.owner_gone.is_empty())?;
+            Some(((thread.pid, &wait.address), thread))
         });
-        let by_lock = orphaned.into_group_map_by(|(wait, thread)| (thread.pid, &wait.address));
-        let describe = |(_, waiters): (_, Vec<(&WaitsOn, &ThreadState)>)| {
-            let ((wait, first), tids) =
-                (waiters[0], waiters.iter().map(|(_, thread)| thread.tid).collect_vec());
-            let owner = wait
-                .owner_tid
-                .map_or("its owner".into(), |tid| format!("its owner, thread {tid},"));
-            let fate = match wait.owner_gone.as_str() {
-                "forked" => "is in another process: the lock was held when this one was forked",
-                _ => "has exited, or was left behind by a fork",
-            };
-            let others = if tids.len() > 1 {
-                format!(" In all, {} threads wait for it.", tids.len())
-            } else {
-                String::new()
-            };
-            let text = format!(
-                "Orphaned lock: {}, but {owner} {fate}. Nothing will release it.{others}{}",
-                waiting(first),
-                self.and_behind(&tids)
-            );
-            finding("orphaned_lock", text, tids)
+        let by_lock = orphaned.into_group_map().into_iter().sorted_by_key(|(lock, _)| *lock);
+        by_lock.filter_map(|(_, waiters)| self.orphan(&waiters)).collect()
+    }
+
+    fn orphan(&self, waiters: &[&ThreadState]) -> Option<Finding> {
+        let wait = steady_wait(waiters[0])?;
+        let owner = wait.owner_tid.map(|tid| format!(", thread {tid},")).unwrap_or_default();
+        let fate = match wait.owner_gone.as_str() {
+            "forked" => "is in another process: the lock was held when this one was forked",
+            _ => "has exited, or was left behind by a fork",
         };
-        by_lock.into_iter().sorted_by_key(|(key, _)| *key).map(describe).collect()
+        let others = match waiters.len() {
+            1 => String::new(),
+            all => format!(" In all, {all} threads wait for it."),
+        };
+        let tids = tids_of(waiters);
+        let text = format!(
+            "Orphaned lock: {}, but its owner{owner} {fate}. Nothing will release it.{others}{}",
+            waiting(waiters[0]),
+            self.and_behind(&tids)
+        );
+        Some(finding("orphaned_lock", text, tids))
     }
 
     /// Threads that wait without a futex, above all those that hold a lock meanwhile.
     fn pollers(&self) -> Vec<Finding> {
         let polling = self.threads.iter().filter_map(|thread| {
-            Some((thread.waits_on.as_ref().filter(|wait| wait.address.is_empty())?, thread))
+            let wait = thread.waits_on.as_ref().filter(|wait| wait.address.is_empty())?;
+            Some(((wait.kind.as_str(), thread.state == "spinning", place(thread)), thread))
         });
-        let alike = polling.into_group_map_by(|&(wait, thread)| {
-            (&wait.kind, thread.state == "spinning", place(thread))
-        });
-        let describe = |((kind, spinning, place), threads): (
-            (&String, bool, String),
-            Vec<(_, &ThreadState)>,
-        )| {
-            let tids = threads.iter().map(|(_, thread)| thread.tid).collect_vec();
-            let subject = some_of(threads.iter().map(|(_, thread)| who(thread)), THREADS_NAMED);
-            let blocked = self
-                .behind(&tids)
-                .iter()
-                .filter_map(|tid| steady_wait(self.by_tid[tid]))
-                .filter(|wait| wait.kind != "join")
-                .map(lock)
-                .unique()
-                .collect_vec();
-            let holding = if blocked.is_empty() {
-                String::new()
-            } else {
+        let describe = |((kind, spins, place), threads): ((&str, bool, String), Vec<_>)| {
+            let tids = tids_of(&threads);
+            let subject = some_of(threads.into_iter().map(who), THREADS_NAMED);
+            let (kind, wait, manner) = match (kind, spins) {
+                ("hsa_signal", true) => {
+                    ("hsa_wait", "for an HSA signal", "It spins, so it looks busy")
+                }
+                ("hsa_signal", false) => ("hsa_wait", "for an HSA signal", "It is asleep"),
+                (_, true) => ("spinning", "by spinning", "That looks busy but does no work"),
+                (_, false) => return None,
+            };
+            let text =
+                format!("Waiting {wait}{place}: {subject}. {manner}.{}", self.holding(&tids));
+            Some(finding(kind, text, tids))
+        };
+        let alike = polling.into_group_map().into_iter();
+        alike.sorted_by_key(|(_, threads)| threads[0].tid).filter_map(describe).collect()
+    }
+
+    /// A sentence on the locks that others wait for behind these threads, if there are any.
+    fn holding(&self, tids: &[u32]) -> String {
+        let waits = self.behind(tids).into_iter().filter_map(|tid| steady_wait(self.by_tid[&tid]));
+        match &waits.filter(|wait| wait.kind != "join").map(lock).unique().collect_vec()[..] {
+            [] => String::new(),
+            locks => {
                 format!(
                     " Meanwhile others wait for {}.{}",
-                    some_of(blocked, 3),
-                    self.and_behind(&tids)
+                    some_of(locks, 3),
+                    self.and_behind(tids)
                 )
-            };
-            let how = if spinning { "It spins, so it looks busy" } else { "It is asleep" };
-            match kind.as_str() {
-                "hsa_signal" => Some(finding("hsa_wait", format!("Waiting for an HSA signal{place}: {subject}. {how}.{holding}"), tids)),
-                _ => spinning.then(|| finding("spinning", format!("Waiting by spinning{place}: {subject}. That looks busy but does no work.{holding}"), tids)),
             }
-        };
-        alike
-            .into_iter()
-            .sorted_by_key(|(_, threads)| threads[0].1.tid)
-            .filter_map(describe)
-            .collect()
+        }
     }
+}
+
+fn tids_of(threads: &[&ThreadState]) -> Vec<u32> {
+    threads.iter().map(|thread| thread.tid).collect()
 }
 
 /// A hang among locks that record no owner.
 fn ownerless(process: &[&ThreadState]) -> Option<Finding> {
-    let is_stuck = |thread: &&&ThreadState| {
-        steady_wait(thread).is_some_and(|wait| !wait.timed && !wait.shared)
-    };
-    let stuck = process.iter().filter(is_stuck).copied().collect_vec();
-    let on_locks = stuck
-        .iter()
-        .copied()
-        .filter(|thread| {
-            is_on_python_lock(thread)
-                || steady_wait(thread).is_some_and(|wait| {
-                    Primitive::names_a_lock(&wait.kind) && wait.owner_tid.is_none()
-                })
-        })
-        .collect_vec();
-    let distinct = on_locks
-        .iter()
-        .filter_map(|thread| steady_wait(thread))
-        .unique_by(|wait| &wait.address)
-        .count();
-    let list = |threads: &[&ThreadState]| {
-        threads.iter().take(2 * THREADS_NAMED).map(|thread| waiting(thread)).join("; ")
-    };
-    let (pid, all_stuck, tids) = (
-        process[0].pid,
-        stuck.len() == process.len(),
-        on_locks.iter().map(|thread| thread.tid).collect_vec(),
-    );
-    Some(match (on_locks.as_slice(), all_stuck) {
-        ([only], true) if process.len() == 1 => {
-            let text = format!(
-                "Orphaned lock: {}, and process {pid} has no other thread to release it. This lock records no owner; most likely it was held when the process was forked.",
-                waiting(only)
-            );
-            finding("orphaned_lock", text, tids)
-        }
-        ([_, ..], true) => {
-            let text = format!(
-                "Deadlock: {}. These locks record no owner, but every thread of process {pid} is blocked with no timeout.",
-                list(&on_locks)
-            );
-            finding("deadlock", text, tids)
-        }
-        _ if distinct >= 2 && process.iter().all(|thread| thread.state != "running") => {
-            let text = format!(
-                "Possible deadlock: {}. These locks record no owner, so check whether each thread holds the other's.",
-                list(&on_locks)
-            );
-            finding("suspected_deadlock", text, tids)
-        }
+    let is_stuck =
+        |thread: &&ThreadState| steady_wait(thread).is_some_and(|wait| !wait.timed && !wait.shared);
+    let on_locks = process.iter().copied().filter(is_stuck).filter(|t| is_on_ownerless_lock(t));
+    let on_locks = on_locks.collect_vec();
+    let locks = on_locks.iter().flat_map(|thread| steady_wait(thread)).map(|wait| &wait.address);
+    let waits = on_locks.iter().take(2 * THREADS_NAMED).map(|thread| waiting(thread)).join("; ");
+    let pid = on_locks.first()?.pid;
+    let (kind, text) = match (process.iter().all(is_stuck), process.len()) {
+        (true, 1) => (
+            "orphaned_lock",
+            format!(
+                "Orphaned lock: {waits}, and process {pid} has no other thread to release it. This \
+                 lock records no owner; most likely it was held when the process was forked."
+            ),
+        ),
+        (true, _) => (
+            "deadlock",
+            format!(
+                "Deadlock: {waits}. These locks record no owner, but every thread of process {pid} \
+                 is blocked with no timeout."
+            ),
+        ),
+        _ if locks.unique().count() >= 2 && process.iter().all(|t| t.state != "running") => (
+            "suspected_deadlock",
+            format!(
+                "Possible deadlock: {waits}. These locks record no owner, so check whether each \
+                 thread holds the other's."
+            ),
+        ),
         _ => return None,
-    })
+    };
+    Some(finding(kind, text, tids_of(&on_locks)))
+}
+
+fn is_on_ownerless_lock(thread: &ThreadState) -> bool {
+    let has_no_owner =
+        |wait: &WaitsOn| Primitive::names_a_lock(&wait.kind) && wait.owner_tid.is_none();
+    is_on_python_lock(thread) || steady_wait(thread).is_some_and(has_no_owner)
 }
 
 /// Queues, events and joins use Python's locks to wait for work, but from the standard library.
@@ -319,7 +289,7 @@ pub fn place(thread: &ThreadState) -> String {
 }
 
 fn lock(wait: &WaitsOn) -> String {
-    super::locks::title(&wait.kind, &wait.name, &wait.address)
+    title(&wait.kind, &wait.name, &wait.address)
 }
 
 fn waiting(thread: &ThreadState) -> String {

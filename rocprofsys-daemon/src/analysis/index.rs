@@ -5,7 +5,7 @@ use rocprofsys_common::event::kind;
 use rocprofsys_proto::{Facts, Frame, Function, Name, Origin, PlaceSeen, ThreadFact};
 use rustc_hash::FxHashMap;
 
-use super::primitive::Primitive;
+use super::primitive::{Primitive, describe_frame};
 use crate::recording::Recording;
 use crate::text::hex;
 
@@ -25,13 +25,14 @@ impl<'a> Index<'a> {
         let facts = &recording.facts;
         let threads =
             facts.threads.values().sorted_by_key(|thread| (thread.began, thread.tid)).collect_vec();
-        let (mut by_tid, mut places) =
-            (FxHashMap::<_, Vec<_>>::default(), FxHashMap::<_, Vec<_>>::default());
-        threads
-            .iter()
-            .enumerate()
-            .for_each(|(index, thread)| by_tid.entry(thread.tid).or_default().push(index));
-        facts.places.iter().for_each(|seen| places.entry(seen.place).or_default().push(seen));
+        let mut by_tid: FxHashMap<_, Vec<_>> = FxHashMap::default();
+        for (position, thread) in threads.iter().enumerate() {
+            by_tid.entry(thread.tid).or_default().push(position);
+        }
+        let mut places: FxHashMap<_, Vec<_>> = FxHashMap::default();
+        for seen in &facts.places {
+            places.entry(seen.place).or_default().push(seen);
+        }
         let names = facts.names.iter().map(|name| ((name.pid, name.address), name)).collect();
         let futex_places =
             facts.places.iter().map(|seen| ((seen.pid, seen.address), seen.place)).collect();
@@ -81,6 +82,11 @@ impl<'a> Index<'a> {
             .copied()
     }
 
+    /// The position of the thread that has this tid inside its own process.
+    pub fn thread_known_as(&self, pid: u32, local_tid: u32) -> Option<usize> {
+        self.threads.iter().position(|thread| (thread.pid, thread.local_tid) == (pid, local_tid))
+    }
+
     pub fn end_of(&self, thread: &ThreadFact) -> u64 {
         if thread.ended == 0 { self.facts.until.max(thread.began) } else { thread.ended }
     }
@@ -89,10 +95,20 @@ impl<'a> Index<'a> {
         self.names.get(&(pid, address)).copied()
     }
 
+    /// The symbol at an address, or nothing.
+    pub fn symbol(&self, pid: u32, address: u64) -> &'a str {
+        self.name(pid, address).map_or("", |name| &name.symbol)
+    }
+
+    /// The name of the lock of this kind that holds a futex.
+    pub fn variable(&self, pid: u32, futex: u64, kind: Primitive) -> Option<String> {
+        self.name(pid, futex).map(|name| kind.variable(&name.symbol, name.offset, futex))
+    }
+
     /// A function and its line, or else the address.
     pub fn code_name(&self, pid: u32, address: u64) -> String {
         self.name(pid, address).map_or(hex(address), |name| {
-            super::primitive::describe_frame(&name.symbol, &name.source).replace('`', "")
+            describe_frame(&name.symbol, &name.source).replace('`', "")
         })
     }
 
@@ -126,6 +142,6 @@ impl<'a> Index<'a> {
             .first()
             .map(|seen| self.functions_in(seen.stack))
             .unwrap_or_default();
-        Primitive::of(&stack, lock_shaped, self.name(pid, address).map_or("", |name| &name.symbol))
+        Primitive::of(&stack, lock_shaped, self.symbol(pid, address))
     }
 }

@@ -1,5 +1,7 @@
 //! Marker ranges and progress points, from roctx and the rocprofsys user API.
 
+use std::collections::VecDeque;
+
 use rocprofsys_common::filter::domain;
 use rocprofsys_proto::{Function, Range};
 use rustc_hash::FxHashMap;
@@ -62,6 +64,20 @@ struct Opened {
     start: u64,
 }
 
+impl Opened {
+    fn close(self, end: u64, ranges: &mut [Range]) {
+        ranges[self.name].count += 1;
+        ranges[self.name].total_ns += end.saturating_sub(self.start);
+    }
+}
+
+/// What ends a range that is not nested.
+#[derive(Eq, Hash, PartialEq)]
+enum Handle {
+    Id(u64),
+    Name(usize),
+}
+
 pub struct Markers<'a> {
     index: &'a Index<'a>,
     actions: Vec<Option<Action>>,
@@ -69,20 +85,19 @@ pub struct Markers<'a> {
     pub ranges: Vec<Range>,
     names: FxHashMap<String, usize>,
     pushed: FxHashMap<u32, Vec<Opened>>,
-    /// By process, then by roctx's id or by name.
-    started: FxHashMap<(u32, Result<u64, usize>), std::collections::VecDeque<Opened>>,
+    /// By process.
+    started: FxHashMap<(u32, Handle), VecDeque<Opened>>,
 }
 
 impl<'a> Markers<'a> {
     pub fn new(index: &'a Index) -> Self {
-        let (names, pushed, started) = Default::default();
         Self {
             index,
             actions: index.by_function(action),
             ranges: vec![Range::default()],
-            names,
-            pushed,
-            started,
+            names: Default::default(),
+            pushed: Default::default(),
+            started: Default::default(),
         }
     }
 
@@ -92,46 +107,45 @@ impl<'a> Markers<'a> {
     }
 
     pub fn call(&mut self, call: Event) -> Option<Marked> {
-        let (action, header) = ((*self.actions.get(usize::from(call.header.code))?)?, call.header);
-        let (opened, nested) = match action {
+        let action = (*self.actions.get(usize::from(call.header.code))?)?;
+        let header = call.header;
+        let opened = match action {
             Action::Mark | Action::Visit => {
                 let name = self.open(call, action)?.name;
                 self.ranges[name].count += 1;
                 return Some(Marked::Point { name });
             }
-            Action::Push | Action::Begin => {
+            Action::Push => {
                 let opened = self.open(call, action)?;
-                match action {
-                    Action::Push => self.pushed.entry(header.tid).or_default().push(opened),
-                    _ => self
-                        .started
-                        .entry((header.pid, Err(opened.name)))
-                        .or_default()
-                        .push_back(opened),
-                }
+                self.pushed.entry(header.tid).or_default().push(opened);
+                return None;
+            }
+            Action::Begin => {
+                let opened = self.open(call, action)?;
+                let key = (header.pid, Handle::Name(opened.name));
+                self.started.entry(key).or_default().push_back(opened);
                 return None;
             }
             Action::Start => return None,
-            Action::Pop => (self.pushed.get_mut(&header.tid)?.pop()?, true),
+            Action::Pop => self.pushed.get_mut(&header.tid)?.pop()?,
             Action::Stop => {
-                (self.started.remove(&(header.pid, Ok(call.argument(0))))?.pop_front()?, false)
+                self.started.remove(&(header.pid, Handle::Id(call.argument(0))))?.pop_front()?
             }
             Action::End => {
                 let name = self.open(call, action)?.name;
-                (self.started.get_mut(&(header.pid, Err(name)))?.pop_front()?, false)
+                self.started.get_mut(&(header.pid, Handle::Name(name)))?.pop_front()?
             }
         };
-        let (Opened { name, tid, start }, range) = (opened, &mut self.ranges[opened.name]);
-        (range.count, range.total_ns) =
-            (range.count + 1, range.total_ns + header.time.saturating_sub(start));
-        Some(Marked::Range { name, tid, start, nested })
+        opened.close(header.time, &mut self.ranges);
+        let Opened { name, tid, start } = opened;
+        Some(Marked::Range { name, tid, start, nested: action == Action::Pop })
     }
 
     pub fn returned(&mut self, call: Event, done: Event) {
         if self.actions.get(usize::from(call.header.code)) == Some(&Some(Action::Start))
             && let Some(opened) = self.open(call, Action::Start)
         {
-            self.started.insert((call.header.pid, Ok(done.word(1))), [opened].into());
+            self.started.insert((call.header.pid, Handle::Id(done.word(1))), [opened].into());
         }
     }
 
@@ -143,16 +157,9 @@ impl<'a> Markers<'a> {
     /// Counts the ranges that a hang, or the session's end, left open.
     pub fn close_the_rest(&mut self) {
         for opened in self.pushed.values().flatten().chain(self.started.values().flatten()) {
-            let thread = self
-                .index
-                .thread_at(opened.tid, opened.start)
-                .map(|thread| self.index.threads[thread]);
-            let (end, range) = (
-                thread.map_or(opened.start, |thread| self.index.end_of(thread)),
-                &mut self.ranges[opened.name],
-            );
-            (range.count, range.total_ns) =
-                (range.count + 1, range.total_ns + end.saturating_sub(opened.start));
+            let thread = self.index.thread_at(opened.tid, opened.start);
+            let end = thread.map(|position| self.index.end_of(self.index.threads[position]));
+            opened.close(end.unwrap_or(opened.start), &mut self.ranges);
         }
     }
 

@@ -3,10 +3,8 @@
 mod calls;
 pub mod causal;
 pub mod compare;
-mod contention;
 pub mod describe;
 pub mod hang;
-mod holds;
 pub mod hsa;
 pub mod index;
 mod limits;
@@ -21,12 +19,11 @@ pub mod threads;
 use std::cmp::Reverse;
 
 use calls::Calls;
-use holds::Holds;
 use hsa::Hsa;
 use index::Index;
 use itertools::Itertools;
 use limits::Shortfall;
-use locks::Locks;
+use locks::{Holds, Locks};
 use markers::Markers;
 use numa::Numa;
 use pairing::Pairing;
@@ -118,7 +115,7 @@ pub fn report(recording: &Recording, running: bool) -> Report {
     markers.ranges.sort_by_key(|range| Reverse(range.total_ns));
 
     let (lock_table, mut contention) = locks.finish(&holds);
-    let threads = threads::describe(index, &locks.explained, &hsa.waited);
+    let threads = threads::describe(index, &locks.explained, hsa.waited());
     let (numa, mismatches) = numa.finish(&hsa.queue_agents);
     let (hsa, stalls) = hsa.finish();
     let snapshot = facts.snapshots.last();

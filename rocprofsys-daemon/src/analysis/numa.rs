@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
+use nix::errno::Errno;
 use rocprofsys_common::event::{OUTPUT_WORDS, flag};
-use rocprofsys_proto::{self as proto, Finding, Migration, Placement, Policy};
+use rocprofsys_proto::{self as proto, Agent, Finding, Migration, Parameter, Placement, Policy};
 
 use super::index::Index;
 use super::pairing::Pairing;
@@ -45,21 +47,15 @@ impl<'a> Numa<'a> {
                 let nodes = if call.argument(3) == 0 { String::new() } else { argument(3) };
                 let (calls, bytes) =
                     self.policies.entry((call.header.pid, argument(2), nodes)).or_default();
-                (*calls, *bytes) = (*calls + 1, bytes.saturating_add(call.argument(1)));
+                *calls += 1;
+                *bytes = bytes.saturating_add(call.argument(1));
             }
             // Without target nodes it only asks where the pages are.
             "move_pages" if call.argument(3) != 0 && done.header.flags & flag::UNREADABLE == 0 => {
-                for status in values::ints(done.memory(), call.argument(1))
-                    .iter()
-                    .filter(|&&status| status < 0)
-                {
-                    *self
-                        .page_failures
-                        .entry(format!(
-                            "{:?}",
-                            nix::errno::Errno::from_raw(status.saturating_neg())
-                        ))
-                        .or_default() += 1;
+                let statuses = values::ints(done.memory(), call.argument(1));
+                for status in statuses.iter().filter(|&&status| status < 0) {
+                    let error = Errno::from_raw(status.saturating_neg());
+                    *self.page_failures.entry(format!("{error:?}")).or_default() += 1;
                 }
                 self.unchecked_pages += call.argument(1).saturating_sub(2 * OUTPUT_WORDS as u64);
             }
@@ -70,86 +66,51 @@ impl<'a> Numa<'a> {
     /// The kernel names no nodes, so they come from the call that the mover is in.
     pub fn migrated(&mut self, event: Event, pairing: &Pairing) {
         let header = event.header;
-        let by_call = pairing.around(header.pid, header.tid).find_map(|open| {
-            let (call, function) = (open.event(), self.index.function(open.event().header.code)?);
-            let position = function
-                .parameters
-                .iter()
-                .position(|p| ["nmask", "tomask", "nodes"].contains(&p.name.as_str()))?;
-            let nodes = match describe::input(function, call, position) {
-                Some(list) if function.name.ends_with("move_pages") => text::ranges(
-                    values::ints(list, call.argument(1))
-                        .iter()
-                        .map(|&node| node as u32)
-                        .collect::<BTreeSet<_>>(),
-                ),
-                _ => describe::argument(self.index, function, call, None, position),
-            };
-            Some((function.name.clone(), nodes))
-        });
+        let mut calls = pairing.around(header.pid, header.tid);
+        let by_call = calls.find_map(|open| self.mover(open.event()));
         let reason = describe::migration_reason(header.code);
         let (cause, nodes) = by_call
             .filter(|_| ["syscall", "mbind"].contains(&reason))
             .unwrap_or((reason.into(), String::new()));
         let (pages, failed) = self.migrations.entry((header.pid, cause, nodes)).or_default();
-        (*pages, *failed) = (*pages + event.word(0), *failed + event.word(1));
+        *pages += event.word(0);
+        *failed += event.word(1);
     }
 
-    pub fn finish(self, queue_agents: &BTreeSet<(u32, u32)>) -> (proto::Numa, Vec<Finding>) {
-        let index = self.index;
-        let mut cpu_ns: BTreeMap<u32, BTreeMap<u32, u64>> = BTreeMap::new();
-        for thread in &index.threads {
-            thread.node_cpu_ns.iter().for_each(|(&node, ns)| {
-                *cpu_ns.entry(thread.pid).or_default().entry(node).or_default() += ns
-            });
-        }
-        let place = |process: &proto::Process| {
-            let with_queues = queue_agents
-                .range((process.pid, 0)..=(process.pid, u32::MAX))
-                .map(|&(_, agent)| agent);
-            let used = process.gpus.iter().map(|gpu| gpu.agent).chain(with_queues);
-            let gpus = used.filter_map(|id| {
-                index.origin.agents.iter().find(|agent| agent.id == id && agent.r#type == "gpu")
-            });
-            let gpu_nodes =
-                gpus.filter_map(|gpu| gpu.numa_node).collect::<BTreeSet<_>>().into_iter().collect();
-            Placement {
-                pid: process.pid,
-                cpu_ns: cpu_ns.remove(&process.pid).unwrap_or_default(),
-                resident_bytes: process.resident_bytes.clone(),
-                gpu_nodes,
+    /// The function's name and the nodes that it moves pages to, if it does.
+    fn mover(&self, call: Event) -> Option<(String, String)> {
+        let function = self.index.function(call.header.code)?;
+        let names_nodes =
+            |own: &Parameter| ["nmask", "tomask", "nodes"].contains(&own.name.as_str());
+        let position = function.parameters.iter().position(names_nodes)?;
+        let nodes = match describe::input(function, call, position) {
+            Some(list) if function.name.ends_with("move_pages") => {
+                let nodes = values::ints(list, call.argument(1)).iter().map(|&node| node as u32);
+                text::ranges(BTreeSet::from_iter(nodes))
             }
+            _ => describe::argument(self.index, function, call, None, position),
         };
-        let placements: Vec<_> = index.facts.processes.values().map(place).collect();
-        let findings = placements
-            .iter()
-            .filter_map(|placement| {
-                mismatch(placement, &index.facts.processes[&placement.pid].command)
-            })
-            .collect();
+        Some((function.name.clone(), nodes))
+    }
+
+    /// `queue_agents` are the agents on which each process made a queue.
+    pub fn finish(self, queue_agents: &BTreeSet<(u32, u32)>) -> (proto::Numa, Vec<Finding>) {
+        let placements = placements(self.index, queue_agents);
+        let placed = placements.iter().zip(self.index.facts.processes.values());
+        let findings =
+            placed.filter_map(|(own, process)| mismatch(own, &process.command)).collect();
+        let policy =
+            |((pid, mode, nodes), (calls, bytes))| Policy { pid, mode, nodes, calls, bytes };
+        let migration = |((pid, cause, to_nodes), (pages, failed_pages))| Migration {
+            pid,
+            cause,
+            to_nodes,
+            pages,
+            failed_pages,
+        };
         let numa = proto::Numa {
-            policies: self
-                .policies
-                .into_iter()
-                .map(|((pid, mode, nodes), (calls, bytes))| Policy {
-                    pid,
-                    mode,
-                    nodes,
-                    calls,
-                    bytes,
-                })
-                .collect(),
-            migrations: self
-                .migrations
-                .into_iter()
-                .map(|((pid, cause, to_nodes), (pages, failed_pages))| Migration {
-                    pid,
-                    cause,
-                    to_nodes,
-                    pages,
-                    failed_pages,
-                })
-                .collect(),
+            policies: self.policies.into_iter().map(policy).collect(),
+            migrations: self.migrations.into_iter().map(migration).collect(),
             placements,
             page_failures: self.page_failures,
             unchecked_pages: self.unchecked_pages,
@@ -158,11 +119,35 @@ impl<'a> Numa<'a> {
     }
 }
 
+/// One for each process.
+fn placements(index: &Index, queue_agents: &BTreeSet<(u32, u32)>) -> Vec<Placement> {
+    let mut cpu_ns: BTreeMap<u32, BTreeMap<u32, u64>> = BTreeMap::new();
+    for thread in &index.threads {
+        for (&node, ns) in &thread.node_cpu_ns {
+            *cpu_ns.entry(thread.pid).or_default().entry(node).or_default() += ns;
+        }
+    }
+    let place = |process: &proto::Process| {
+        let is_used = |agent: &&Agent| {
+            process.gpus.iter().any(|gpu| gpu.agent == agent.id)
+                || queue_agents.contains(&(process.pid, agent.id))
+        };
+        let gpus = index.origin.agents.iter().filter(|agent| agent.r#type == "gpu").filter(is_used);
+        Placement {
+            pid: process.pid,
+            cpu_ns: cpu_ns.remove(&process.pid).unwrap_or_default(),
+            resident_bytes: process.resident_bytes.clone(),
+            gpu_nodes: gpus.filter_map(|gpu| gpu.numa_node).sorted().dedup().collect(),
+        }
+    };
+    index.facts.processes.values().map(place).collect()
+}
+
 fn mismatch(placement: &Placement, command: &str) -> Option<Finding> {
     let Placement { pid, gpu_nodes, .. } = placement;
     let far = |by_node: &BTreeMap<u32, u64>, what: &str| {
-        let (far, total) =
-            (by_node.iter().filter(|(node, _)| !gpu_nodes.contains(node)), by_node.values().sum());
+        let far = by_node.iter().filter(|(node, _)| !gpu_nodes.contains(node));
+        let total = by_node.values().sum();
         let percent = text::share(far.clone().map(|(_, amount)| amount).sum(), total);
         (percent > 100.0 - NEAR_PERCENT).then(|| {
             format!(
@@ -176,10 +161,11 @@ fn mismatch(placement: &Placement, command: &str) -> Option<Finding> {
             .into_iter()
             .flatten()
             .collect();
-    let (nodes, program) =
-        (text::ranges(gpu_nodes.iter().copied()), command.split(' ').next().unwrap_or_default());
+    let nodes = text::ranges(gpu_nodes.iter().copied());
+    let program = command.split(' ').next().unwrap_or_default();
     let text = format!(
-        "Process {pid} uses a GPU on NUMA node {nodes}, but {}. To place it by its GPU: `numactl --cpunodebind={nodes} --membind={nodes} {program} ...`.",
+        "Process {pid} uses a GPU on NUMA node {nodes}, but {}. To place it by its GPU: \
+         `numactl --cpunodebind={nodes} --membind={nodes} {program} ...`.",
         faults.join(" and ")
     );
     (!gpu_nodes.is_empty() && !faults.is_empty())

@@ -55,16 +55,18 @@ fn split(
         .min(futex_ns + lock_shaped_ns);
     let mut sleep_ns = sleep_ns + futex_ns + lock_shaped_ns - lock_ns;
     let asleep_elsewhere = hsa.asleep_ns.saturating_sub(gpu_ns);
-    for (mut ns, sources) in [
-        (hsa.total_ns - hsa.asleep_ns, [&mut running_ns, &mut runnable_ns]),
-        (asleep_elsewhere, [&mut sleep_ns, &mut io_ns]),
-    ] {
-        for source in sources {
-            let moved = ns.min(*source);
-            (*source, gpu_ns, ns) = (*source - moved, gpu_ns + moved, ns - moved);
-        }
-    }
+    gpu_ns += take(hsa.total_ns - hsa.asleep_ns, [&mut running_ns, &mut runnable_ns]);
+    gpu_ns += take(asleep_elsewhere, [&mut sleep_ns, &mut io_ns]);
     Some(TimeSplit { running_ns, runnable_ns, lock_ns, gpu_ns, io_ns, sleep_ns })
+}
+
+/// Takes up to `wanted` from the sources in turn, and gives how much that was.
+fn take(wanted: u64, sources: [&mut u64; 2]) -> u64 {
+    sources.into_iter().fold(0, |taken, source| {
+        let more = (wanted - taken).min(*source);
+        *source -= more;
+        taken + more
+    })
 }
 
 /// The parts in the order in which they are shown.

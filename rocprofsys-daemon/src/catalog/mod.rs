@@ -180,7 +180,8 @@ impl Catalog {
         let opcode =
             (self.functions.iter().filter(|f| in_domain(f)).count() as u32).min(MAX_OPCODES - 1);
         let result = if domain_id == domain::MARKER { "" } else { "int" };
-        let (name, result) = (name.into(), result.into());
+        let name = name.into();
+        let result = result.into();
         self.functions.push(Function {
             domain,
             domain_id,

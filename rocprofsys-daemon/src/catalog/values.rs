@@ -147,7 +147,8 @@ pub struct AgentObject {
 pub fn agent(handle: u64, object: &[u64]) -> Option<AgentObject> {
     let (_, &ids) =
         object.iter().tuple_windows().find(|&(&word, _)| word == handle && word != 0)?;
-    let (id, device_type) = (ids as u32, ids >> 32);
+    let id = ids as u32;
+    let device_type = ids >> 32;
     (id < 1 << 16 && device_type <= 1).then_some(AgentObject { id, is_gpu: device_type == 0 })
 }
 

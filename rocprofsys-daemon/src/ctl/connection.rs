@@ -72,9 +72,14 @@ impl Connection {
     pub async fn open(socket: Option<&Path>) -> Result<Self> {
         let configured = || Config::load(None).unwrap_or_default().socket;
         let socket = std::path::absolute(socket.map_or_else(configured, PathBuf::from))?;
-        let channel = Endpoint::try_from(format!("unix://{}", socket.display()))?.connect().await.map_err(|error| {
-            let (path, cause) = (socket.display(), cause(&error));
-            anyhow!("no daemon answers at {path}: {cause}. Start one with `sudo systemctl start rocprofsysd` or `sudo rocprofsysd`, or name its socket with --socket")
+        let endpoint = Endpoint::try_from(format!("unix://{}", socket.display()))?;
+        let channel = endpoint.connect().await.map_err(|error| {
+            anyhow!(
+                "no daemon answers at {}: {}. Start one with `sudo systemctl start rocprofsysd` or \
+                 `sudo rocprofsysd`, or name its socket with --socket",
+                socket.display(),
+                cause(&error)
+            )
         })?;
         Ok(Self { client: client(channel), embedded: None })
     }
@@ -108,8 +113,8 @@ impl Connection {
 
 /// Copies a session's recording.
 pub async fn fetch(client: &mut Client, session: u64, mut into: impl Write) -> Result<()> {
-    let (mut chunks, bar) =
-        (ask(client.fetch(SessionId { session })).await?, progress::bar("fetching"));
+    let mut chunks = ask(client.fetch(SessionId { session })).await?;
+    let bar = progress::bar("fetching");
     while let Some(chunk) = chunks.message().await.map_err(explain)? {
         into.write_all(&chunk.data).context("cannot write the recording")?;
         bar.set_length(chunk.total_bytes);

@@ -1,23 +1,27 @@
 //! Asking many hosts at once. One that is dead or slow is listed apart and fails nothing else.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
-use rocprofsys_proto::{Empty, Finding, Inspection, RankGroup, Report, SessionId, Target};
+use rocprofsys_proto::{
+    Empty, Finding, Inspection, RankGroup, Report, SessionId, StartReply, Target,
+};
 use serde::Serialize;
-use tonic::transport::{ClientTlsConfig, Endpoint};
+use tokio::sync::Semaphore;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
 use super::arguments::{Command, Options, Remote};
 use super::connection::{Client, ask, cause, client, explain};
 use super::output::Output;
-use super::{progress, tracing};
+use super::{hostlist, progress, tracing};
 use crate::analysis::ranks;
 use crate::export::terminal;
+use crate::probe::doctor::has_failed;
 
 pub const DEFAULT_PORT: u16 = 7390;
 const TRIES_FOR_A_REASON: usize = 8;
-const MAX_HOSTS: usize = 20_000;
 /// Keeps the client inside the usual limit of 1,024 descriptors.
 const AT_ONCE: usize = 900;
 
@@ -48,55 +52,6 @@ struct Answers<T> {
     unreachable: Vec<Silence>,
 }
 
-/// A Slurm hostlist, or `@FILE` with one on each line. A host may have a `:PORT`.
-fn expand(list: &str) -> Result<Vec<String>> {
-    let text = match list.strip_prefix('@') {
-        Some(path) => std::fs::read_to_string(path)
-            .with_context(|| format!("cannot read the hosts in {path}"))?,
-        None => list.into(),
-    };
-    let lines = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .map(|line| line.split('#').next().unwrap_or_default());
-    let mut hosts = Vec::new();
-    let items = |word: &str| {
-        let mut in_brackets = false;
-        let separates = move |c| {
-            in_brackets = c == '[' || (in_brackets && c != ']');
-            c == ',' && !in_brackets
-        };
-        word.split(separates).filter(|item| !item.is_empty()).map(str::to_owned).collect_vec()
-    };
-    for item in lines.flat_map(str::split_whitespace).flat_map(items) {
-        let bounds = item.split('[').skip(1).map(|rest| rest.split(']').next().unwrap_or_default());
-        let size = |bracket: &str| {
-            bracket
-                .split(',')
-                .map(|range| {
-                    range
-                        .split('-')
-                        .flat_map(str::parse::<f64>)
-                        .minmax()
-                        .into_option()
-                        .map_or(1.0, |(a, b)| b - a + 1.0)
-                })
-                .sum::<f64>()
-        };
-        ensure!(
-            bounds.map(size).product::<f64>() + hosts.len() as f64 <= MAX_HOSTS as f64,
-            "that is more than {MAX_HOSTS} hosts"
-        );
-        // The parser knows neither ports nor underscores, so those pass through it as letters.
-        let names =
-            hostlist_parser::parse(&item.to_lowercase().replace(':', "COLON").replace('_', "LOW"))
-                .map_err(|_| anyhow!("{item:?} is not a hostlist such as gpu[001-128],login1"))?;
-        hosts.extend(names.into_iter().map(|name| name.replace("COLON", ":").replace("LOW", "_")));
-    }
-    ensure!(!hosts.is_empty(), "the list of hosts is empty");
-    Ok(hosts.into_iter().unique().collect())
-}
-
 impl Fleet {
     pub fn new(list: &str, remote: &Remote) -> Result<Self> {
         let directory = remote
@@ -113,11 +68,11 @@ impl Fleet {
                 )
             })
         };
-        let identity = tonic::transport::Identity::from_pem(read("cert.pem")?, read("key.pem")?);
+        let identity = Identity::from_pem(read("cert.pem")?, read("key.pem")?);
         let tls = ClientTlsConfig::new()
-            .ca_certificate(tonic::transport::Certificate::from_pem(read("ca.pem")?))
+            .ca_certificate(Certificate::from_pem(read("ca.pem")?))
             .identity(identity);
-        Ok(Self { hosts: expand(list)?, tls, timeout: remote.timeout })
+        Ok(Self { hosts: hostlist::expand(list)?, tls, timeout: remote.timeout })
     }
 
     /// For the commands that name a session, whose id means something on one host only.
@@ -168,21 +123,14 @@ impl Fleet {
         Out: Send + 'static,
         Work: Future<Output = Result<Out>> + Send,
     {
-        let (turns, fleet) = (
-            std::sync::Arc::new(tokio::sync::Semaphore::new(AT_ONCE)),
-            std::sync::Arc::new(self.clone()),
-        );
+        let turns = Arc::new(Semaphore::new(AT_ONCE));
+        let fleet = Arc::new(self.clone());
         let asked = hosts.into_iter().map(|(host, input)| {
             let (turns, fleet, work, name) =
                 (turns.clone(), fleet.clone(), work.clone(), host.clone());
             let task = tokio::spawn(async move {
                 let _turn = turns.acquire().await;
-                fleet
-                    .within_time(async {
-                        let client = fleet.connect(&name).await?;
-                        work(client, input).await
-                    })
-                    .await
+                fleet.within_time(async { work(fleet.connect(&name).await?, input).await }).await
             });
             (host, task)
         });
@@ -232,26 +180,14 @@ impl Fleet {
             Command::Domains => each!(get_domains, Empty {}).print(output, terminal::domains),
             Command::Doctor => {
                 let answers = each!(doctor, Empty {});
-                let failed = answers
-                    .hosts
-                    .iter()
-                    .flat_map(|host| &host.answer.checks)
-                    .any(|check| check.status == "failed");
+                let failed = answers.hosts.iter().any(|host| has_failed(&host.answer));
                 answers.print(output, terminal::checkup).map(|code| code | u8::from(failed))
             }
             Command::Agents { topology: None } => {
                 each!(get_agents, Empty {}).print(output, terminal::agents)
             }
             Command::Inspect { target } => {
-                let mut answers: Answers<Inspection> = each!(inspect, Target::from(target.clone()));
-                let (groups, odd_ones) =
-                    ranks::groups(answers.hosts.iter().map(|host| &host.answer));
-                let with_ranks = !groups.is_empty();
-                answers.groups = groups;
-                answers.conclude(odd_ones, |inspection| &inspection.findings);
-                answers.print(output, |inspection| {
-                    if with_ranks { String::new() } else { terminal::inspection(inspection) }
-                })
+                each!(inspect, Target::from(target.clone())).print_inspections(output)
             }
             Command::Start { target, options, wait } => {
                 ensure!(
@@ -276,7 +212,7 @@ impl Fleet {
 
     async fn collect_reports(
         &self,
-        started: Answers<rocprofsys_proto::StartReply>,
+        started: Answers<StartReply>,
         options: &Options,
         interrupted: impl Future<Output = ()>,
     ) -> Answers<Report> {
@@ -297,6 +233,19 @@ impl Fleet {
         let straggler = ranks::stragglers(answers.hosts.iter().map(|host| &host.answer));
         answers.conclude(straggler, |report: &Report| &report.findings);
         answers
+    }
+}
+
+impl Answers<Inspection> {
+    /// Where there are ranks, their groups stand for the hosts' own threads.
+    fn print_inspections(mut self, output: Output) -> Result<u8> {
+        let (groups, odd_ones) = ranks::groups(self.hosts.iter().map(|host| &host.answer));
+        self.groups = groups;
+        self.conclude(odd_ones, |inspection| &inspection.findings);
+        self.print(output, |inspection| match self.groups.is_empty() {
+            true => terminal::inspection(inspection),
+            false => String::new(),
+        })
     }
 }
 
@@ -337,36 +286,5 @@ impl<T: Serialize> Answers<T> {
             terminal::fleet(self.findings.as_deref(), &self.groups, answers, silent)
         })?;
         Ok(self.hosts.is_empty().into())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn hostlists_keep_their_padding_ports_and_products() {
-        assert_eq!(
-            expand("gpu[009-010,200]:7000,login1").unwrap(),
-            ["gpu009:7000", "gpu010:7000", "gpu200:7000", "login1"]
-        );
-        assert_eq!(
-            expand("rack[0-1]_n[1-2]").unwrap(),
-            ["rack0_n1", "rack0_n2", "rack1_n1", "rack1_n2"]
-        );
-        assert_eq!(expand("a[1-200],b[1-200]").unwrap().len(), 400);
-        assert!(expand("gpu[1-99999999999]").unwrap_err().to_string().contains("more than 20000"));
-        assert!(expand("gpu[1-").unwrap_err().to_string().contains("not a hostlist"));
-    }
-
-    #[test]
-    fn a_host_file_reads_the_same_however_it_was_saved() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "\u{feff}# rack 1\r\nGPU[1-2] \r\n\r\nlogin1, # spare\r\ngpu1\r\n")
-            .unwrap();
-        assert_eq!(
-            expand(&format!("@{}", file.path().display())).unwrap(),
-            ["gpu1", "gpu2", "login1"]
-        );
     }
 }

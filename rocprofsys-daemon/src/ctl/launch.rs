@@ -58,7 +58,7 @@ impl Launched {
         self.0.as_raw() as u32
     }
 
-    /// A debug register, unlike a planted breakpoint, is not passed to a child that a library forks.
+    /// A debug register, unlike a planted breakpoint, does not pass to a child that is forked.
     fn break_at_entry(&self) -> Result<()> {
         let entry = procfs::process::Process::new(self.0.as_raw())?.auxv()?.remove(&libc::AT_ENTRY);
         self.set_debug_register(0, entry.context("the program has no entry point")?)?;

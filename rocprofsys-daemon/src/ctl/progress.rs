@@ -25,7 +25,8 @@ pub fn of_reading() -> impl Fn(usize, usize) {
 /// Shows a timed session passing. It never returns: race it against what is awaited.
 pub async fn show_time(duration: Option<Duration>) -> std::convert::Infallible {
     if let Some(duration) = duration {
-        let (bar, start) = (bar("tracing"), Instant::now());
+        let bar = bar("tracing");
+        let start = Instant::now();
         bar.set_length(duration.as_millis() as u64);
         while start.elapsed() < duration {
             bar.set_position(start.elapsed().as_millis() as u64);

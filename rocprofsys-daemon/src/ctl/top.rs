@@ -4,6 +4,7 @@
 //! replaced now and then, so that neither it nor the cost of its report grows.
 
 use std::collections::HashMap;
+use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -11,77 +12,110 @@ use itertools::Itertools;
 use ratatui::Frame;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
-use ratatui::style::Stylize;
+use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
-use ratatui::widgets::{Cell, Paragraph, Row, Table, TableState, Tabs, Wrap};
-use rocprofsys_proto::{Report, SessionId, StartRequest, Target, TimeSplit};
+use ratatui::widgets::{Paragraph, Row, Table, TableState, Tabs, Wrap};
+use rocprofsys_proto::target::Kind;
+use rocprofsys_proto::{
+    Lock, Process, Report, SessionId, SignalWait, StartRequest, Target, Thread,
+};
 
 use super::connection::{Client, ask};
+use crate::analysis::locks::label;
+use crate::analysis::primitive::Primitive;
 use crate::analysis::threads::parts;
 use crate::export::terminal;
 use crate::text::{printable, share};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const SESSION_LENGTH: Duration = Duration::from_secs(60);
-/// Each tab's name and columns: an id, a name, then figures.
-const TABS: [(&str, &[&str]); 4] = [
-    ("Processes", &["pid", "command", "running%", "runnable%", "locks%", "gpu%", "io%"]),
-    ("Threads", &["tid", "name", "running%", "runnable%", "locks%", "gpu%", "io%"]),
-    ("Locks", &["pid", "lock", "waited%", "waits/s"]),
-    ("HSA waits", &["pid", "signal and call site", "waited%", "spinning%", "calls/s"]),
-];
+/// Scales a count so that its share of the elapsed nanoseconds, in percent, is its rate a second.
+const PER_SECOND: u64 = 10_000_000;
+const KEYS: &str =
+    "Tab: next view   s: sort   Up/Down: choose   Enter: stacks   Esc: back   q: quit";
 
-#[derive(Clone)]
-struct Entry {
-    id: u32,
-    name: String,
-    /// Totals, scaled so that their change over the elapsed nanoseconds is a percentage or a rate.
-    figures: Vec<u64>,
-    /// The lock's position in the report.
-    lock: Option<usize>,
+struct Tab {
+    name: &'static str,
+    /// The headings of an entry's id and name, and of its figures.
+    labels: [&'static str; 2],
+    figures: &'static [&'static str],
+    entries: fn(&Report) -> Vec<Entry>,
 }
 
-fn entries(report: &Report, tab: usize) -> Vec<Entry> {
-    const PER_SECOND: u64 = 10_000_000;
-    let entry = |id, name: &str, figures| Entry { id, name: printable(name), figures, lock: None };
-    let split = |time: Option<TimeSplit>| parts(&time.unwrap_or_default())[..5].to_vec();
-    match tab {
-        0 => report
-            .processes
-            .iter()
-            .map(|process| entry(process.pid, &process.command, split(process.time)))
-            .collect(),
-        1 => report
-            .threads
-            .iter()
-            .filter(|thread| thread.end_ns.is_none())
-            .map(|thread| entry(thread.tid, &thread.name, split(thread.time)))
-            .collect(),
-        2 => {
-            let locks = report.locks.iter().enumerate().filter(|(_, lock)| {
-                crate::analysis::primitive::Primitive::names_a_lock(&lock.kind)
-            });
-            let name = crate::analysis::locks::label;
-            locks
-                .map(|(position, lock)| Entry {
-                    lock: Some(position),
-                    ..entry(lock.pid, &name(lock), vec![lock.wait_ns, lock.waits * PER_SECOND])
-                })
-                .collect()
-        }
-        _ => {
-            let waits = report.hsa.iter().flat_map(|hsa| &hsa.waits);
-            waits
-                .map(|wait| {
-                    entry(
-                        wait.pid,
-                        &format!("{} {}", wait.signal, wait.call_site),
-                        vec![wait.total_ns, wait.spinning_ns.unwrap_or(0), wait.calls * PER_SECOND],
-                    )
-                })
-                .collect()
-        }
+const TIMES: &[&str] = &["running%", "runnable%", "locks%", "gpu%", "io%"];
+const TABS: [Tab; 4] = [
+    Tab { name: "Processes", labels: ["pid", "command"], figures: TIMES, entries: processes },
+    Tab { name: "Threads", labels: ["tid", "name"], figures: TIMES, entries: threads },
+    Tab {
+        name: "Locks",
+        labels: ["pid", "lock"],
+        figures: &["waited%", "waits/s"],
+        entries: locks,
+    },
+    Tab {
+        name: "HSA waits",
+        labels: ["pid", "signal and call site"],
+        figures: &["waited%", "spinning%", "calls/s"],
+        entries: hsa_waits,
+    },
+];
+
+struct Entry {
+    subject: Subject,
+    id: u32,
+    name: String,
+    /// Totals since the session began.
+    figures: Vec<u64>,
+}
+
+/// Whose stacks Enter shows.
+enum Subject {
+    Process,
+    Thread {
+        pid: u32,
+    },
+    /// By its position in the report.
+    Lock(usize),
+}
+
+impl Entry {
+    fn new(subject: Subject, id: u32, name: &str, figures: &[u64]) -> Self {
+        Self { subject, id, name: printable(name), figures: figures.into() }
     }
+}
+
+fn processes(report: &Report) -> Vec<Entry> {
+    let entry = |own: &Process| {
+        let times = parts(&own.time.unwrap_or_default());
+        Entry::new(Subject::Process, own.pid, &own.command, &times[..TIMES.len()])
+    };
+    report.processes.iter().map(entry).collect()
+}
+
+fn threads(report: &Report) -> Vec<Entry> {
+    let entry = |own: &Thread| {
+        let times = parts(&own.time.unwrap_or_default());
+        Entry::new(Subject::Thread { pid: own.pid }, own.tid, &own.name, &times[..TIMES.len()])
+    };
+    report.threads.iter().filter(|thread| thread.end_ns.is_none()).map(entry).collect()
+}
+
+fn locks(report: &Report) -> Vec<Entry> {
+    let entry = |(position, lock): (usize, &Lock)| {
+        let figures = [lock.wait_ns, lock.waits * PER_SECOND];
+        Entry::new(Subject::Lock(position), lock.pid, &label(lock), &figures)
+    };
+    let all = report.locks.iter().enumerate();
+    all.filter(|(_, lock)| Primitive::names_a_lock(&lock.kind)).map(entry).collect()
+}
+
+fn hsa_waits(report: &Report) -> Vec<Entry> {
+    let entry = |wait: &SignalWait| {
+        let name = format!("{} {}", wait.signal, wait.call_site);
+        let figures = [wait.total_ns, wait.spinning_ns.unwrap_or(0), wait.calls * PER_SECOND];
+        Entry::new(Subject::Process, wait.pid, &name, &figures)
+    };
+    report.hsa.iter().flat_map(|hsa| &hsa.waits).map(entry).collect()
 }
 
 #[derive(Default)]
@@ -89,6 +123,7 @@ struct View {
     report: Report,
     earlier: Report,
     tab: usize,
+    /// A position among the tab's figures.
     sort: usize,
     table: TableState,
     /// The stacks of the chosen row, and how far they are scrolled.
@@ -96,113 +131,82 @@ struct View {
 }
 
 impl View {
+    /// Each entry with its figures' rates of change.
     fn rows(&self) -> Vec<(Entry, Vec<f64>)> {
-        let before: HashMap<_, _> = entries(&self.earlier, self.tab)
-            .into_iter()
-            .map(|entry| ((entry.id, entry.name), entry.figures))
-            .collect();
+        let entries = TABS[self.tab].entries;
+        let earlier = entries(&self.earlier).into_iter();
+        let before: HashMap<_, _> = earlier.map(|own| ((own.id, own.name), own.figures)).collect();
         let elapsed = self.report.duration_ns.saturating_sub(self.earlier.duration_ns);
         let with_rates = |entry: Entry| {
-            let earlier = before
-                .get(&(entry.id, entry.name.clone()))
-                .into_iter()
-                .flatten()
-                .chain(std::iter::repeat(&0));
-            let rates = entry
-                .figures
-                .iter()
-                .zip(earlier)
-                .map(|(now, then)| share(now.saturating_sub(*then), elapsed))
-                .collect_vec();
+            let before = before.get(&(entry.id, entry.name.clone()));
+            let rate = |(column, now): (usize, &u64)| {
+                share(now.saturating_sub(before.map_or(0, |then| then[column])), elapsed)
+            };
+            let rates = entry.figures.iter().enumerate().map(rate).collect_vec();
             (entry, rates)
         };
-        entries(&self.report, self.tab)
-            .into_iter()
-            .map(with_rates)
-            .sorted_by(|a, b| b.1[self.sort].total_cmp(&a.1[self.sort]))
-            .collect()
+        let rows = entries(&self.report).into_iter().map(with_rates);
+        rows.sorted_by(|(_, a), (_, b)| b[self.sort].total_cmp(&a[self.sort])).collect()
     }
 
     fn draw(&mut self, frame: &mut Frame) {
-        let [title, findings, tabs, body, keys] = Layout::vertical(
-            [1, 3, 2]
-                .map(Constraint::Length)
-                .into_iter()
-                .chain([Constraint::Fill(1), Constraint::Length(1)]),
-        )
-        .areas(frame.area());
-        frame.render_widget(
-            printable(&format!("rocprofsys top: {} on {}", self.report.target, self.report.host))
-                .bold(),
-            title,
-        );
-        let found = self
-            .report
-            .findings
-            .iter()
-            .map(|finding| Line::from(printable(&finding.text)))
-            .collect_vec();
-        frame.render_widget(Paragraph::new(found).yellow().wrap(Wrap { trim: true }), findings);
-        frame.render_widget(Tabs::new(TABS.map(|(name, _)| name)).select(self.tab), tabs);
-        frame.render_widget(
-            "Tab: next view   s: sort   Up/Down: choose   Enter: stacks   Esc: back   q: quit"
-                .dim(),
-            keys,
-        );
+        use Constraint::{Fill, Length};
+        let [title, findings, tabs, body, keys] =
+            Layout::vertical([Length(1), Length(3), Length(2), Fill(1), Length(1)])
+                .areas(frame.area());
+        let Report { target, host, .. } = &self.report;
+        frame
+            .render_widget(printable(&format!("rocprofsys top: {target} on {host}")).bold(), title);
+        let found = self.report.findings.iter().map(|finding| Line::from(printable(&finding.text)));
+        let found = Paragraph::new(found.collect_vec()).yellow().wrap(Wrap { trim: true });
+        frame.render_widget(found, findings);
+        frame.render_widget(Tabs::new(TABS.map(|tab| tab.name)).select(self.tab), tabs);
+        frame.render_widget(KEYS.dim(), keys);
         if let Some((text, scroll)) = &self.detail {
-            return frame.render_widget(
-                Paragraph::new(text.as_str()).wrap(Wrap { trim: false }).scroll((*scroll, 0)),
-                body,
-            );
+            let stacks = Paragraph::new(text.as_str()).wrap(Wrap { trim: false });
+            frame.render_widget(stacks.scroll((*scroll, 0)), body);
+        } else {
+            frame.render_stateful_widget(self.listing(), body, &mut self.table);
         }
-        let (columns, aligned) = (TABS[self.tab].1, |(index, text): (usize, String)| {
-            Cell::from(if index == 1 { Line::from(text) } else { Line::from(text).right_aligned() })
-        });
-        let header = columns.iter().enumerate().map(|(index, name)| {
-            (index, format!("{}{name}", if index == self.sort + 2 { "▼" } else { "" }))
-        });
-        let rows = self.rows().into_iter().map(|(entry, rates)| {
+    }
+
+    fn listing(&self) -> Table<'static> {
+        let Tab { labels, figures, .. } = TABS[self.tab];
+        let row = |[id, name]: [String; 2], figures: Vec<String>| {
+            let to_the_right = |text| Line::from(text).right_aligned();
             Row::new(
-                [entry.id.to_string(), entry.name]
+                [to_the_right(id), name.into()]
                     .into_iter()
-                    .chain(rates.iter().map(|rate| format!("{rate:.0}")))
-                    .enumerate()
-                    .map(aligned),
+                    .chain(figures.into_iter().map(to_the_right)),
             )
+        };
+        let mut headings = figures.iter().map(ToString::to_string).collect_vec();
+        headings[self.sort].insert(0, '▼');
+        let rows = self.rows().into_iter().map(|(entry, rates)| {
+            let rates = rates.iter().map(|rate| format!("{rate:.0}"));
+            row([entry.id.to_string(), entry.name], rates.collect())
         });
-        let widths = (0..columns.len())
-            .map(|index| if index == 1 { Constraint::Fill(1) } else { Constraint::Length(10) });
-        let table = Table::new(rows, widths)
-            .header(Row::new(header.map(aligned)).bold())
-            .row_highlight_style(ratatui::style::Style::new().reversed());
-        frame.render_stateful_widget(table, body, &mut self.table);
+        let mut widths = vec![Constraint::Length(10); labels.len() + figures.len()];
+        widths[1] = Constraint::Fill(1);
+        Table::new(rows, widths)
+            .header(row(labels.map(String::from), headings).bold())
+            .row_highlight_style(Style::new().reversed())
     }
 
     async fn open_chosen(&mut self, client: &mut Client) -> Option<String> {
         let (entry, _) = self.rows().into_iter().nth(self.table.selected()?)?;
-        if let Some(lock) = entry.lock {
-            return Some(terminal::lock_detail(&self.report.locks[lock]));
-        }
-        let thread = self
-            .report
-            .threads
-            .iter()
-            .find(|thread| thread.tid == entry.id)
-            .filter(|_| self.tab == 1);
-        let target = Target {
-            kind: Some(rocprofsys_proto::target::Kind::Pid(
-                thread.map_or(entry.id, |thread| thread.pid),
-            )),
+        let (pid, tid) = match entry.subject {
+            Subject::Lock(lock) => return Some(terminal::lock_detail(&self.report.locks[lock])),
+            Subject::Thread { pid } => (pid, Some(entry.id)),
+            Subject::Process => (entry.id, None),
         };
-        Some(ask(client.inspect(target)).await.map_or_else(
-            |error| printable(&error.to_string()),
-            |mut inspection| {
-                inspection
-                    .groups
-                    .retain(|group| thread.is_none() || group.tids.contains(&entry.id));
+        Some(match ask(client.inspect(Target { kind: Some(Kind::Pid(pid)) })).await {
+            Ok(mut inspection) => {
+                inspection.groups.retain(|group| tid.is_none_or(|tid| group.tids.contains(&tid)));
                 terminal::inspection(&inspection)
-            },
-        ))
+            }
+            Err(error) => printable(&error.to_string()),
+        })
     }
 
     /// False for the keys that quit.
@@ -214,7 +218,7 @@ impl View {
                 (self.tab, self.sort, self.detail) = ((self.tab + 1) % TABS.len(), 0, None)
             }
             (KeyCode::Char('s'), None) => {
-                self.sort = (self.sort + 1) % (TABS[self.tab].1.len() - 2)
+                self.sort = (self.sort + 1) % TABS[self.tab].figures.len()
             }
             (KeyCode::Down, Some((_, scroll))) => *scroll = scroll.saturating_add(1),
             (KeyCode::Up, Some((_, scroll))) => *scroll = scroll.saturating_sub(1),
@@ -232,7 +236,7 @@ impl View {
 
 pub async fn run(client: &mut Client, target: Target) -> Result<()> {
     ensure!(
-        std::io::IsTerminal::is_terminal(&std::io::stdout()),
+        std::io::stdout().is_terminal(),
         "top needs a terminal; `start --duration 1s --wait` prints a report instead"
     );
     // If we are killed, the session ends by itself soon after.
@@ -266,7 +270,9 @@ async fn show(
     view: &mut View,
     screen: &mut ratatui::DefaultTerminal,
 ) -> Result<bool> {
-    let (start, mut due, mut is_first) = (Instant::now(), Instant::now() + REFRESH / 4, true);
+    let start = Instant::now();
+    let mut due = Instant::now() + REFRESH / 4;
+    let mut is_first = true;
     while start.elapsed() < SESSION_LENGTH {
         if Instant::now() >= due {
             let earlier = std::mem::replace(&mut view.report, ask(client.get_report(id)).await?);

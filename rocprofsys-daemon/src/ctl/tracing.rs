@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use rocprofsys_proto::target::Kind;
-use rocprofsys_proto::{Empty, Report, SessionId, StartRequest, Target, WatchRequest};
+use rocprofsys_proto::{Empty, Report, Session, SessionId, StartRequest, Target, WatchRequest};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::arguments::Options;
@@ -20,8 +20,8 @@ use crate::program::say;
 
 /// Listens from now, so that a signal cannot kill us between here and the wait.
 pub fn interruption() -> Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -39,8 +39,8 @@ pub async fn run(
 ) -> Result<u8> {
     let saved = options.output.as_deref().map(OutputFile::create).transpose()?;
     // The terminal sends Ctrl-C to the program too. We stay, to report on it.
-    let (_interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let _interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let launched = Launched::spawn(program, user, !output.json)?;
     let request = StartRequest {
         launched: true,
@@ -56,8 +56,8 @@ pub async fn run(
         let _ = connection.client.sync(id).await;
         if let Stop::Entry = stop {
             launched.release()?;
-            let (mut exit, mut time) =
-                (launched.wait(), std::pin::pin!(progress::show_time(options.duration)));
+            let mut exit = launched.wait();
+            let mut time = std::pin::pin!(progress::show_time(options.duration));
             break loop {
                 tokio::select! {
                     code = &mut exit => break code??,
@@ -76,8 +76,8 @@ pub async fn start_and_wait(
     options: Options,
     output: Output,
 ) -> Result<()> {
-    let (saved, interrupted) =
-        (options.output.as_deref().map(OutputFile::create).transpose()?, interruption()?);
+    let saved = options.output.as_deref().map(OutputFile::create).transpose()?;
+    let interrupted = interruption()?;
     let id =
         SessionId { session: ask(connection.client.start(options.request(target))).await?.session };
     tokio::select! {
@@ -89,12 +89,8 @@ pub async fn start_and_wait(
 }
 
 pub async fn until_ended(client: &mut Client, session: u64) -> Result<()> {
-    while ask(client.list(Empty {}))
-        .await?
-        .sessions
-        .iter()
-        .any(|listed| listed.session == session && listed.state == "running")
-    {
+    let is_running = |listed: &Session| listed.session == session && listed.state == "running";
+    while ask(client.list(Empty {})).await?.sessions.iter().any(is_running) {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     Ok(())
@@ -125,8 +121,10 @@ async fn conclude(
 pub async fn watch(client: &mut Client, request: WatchRequest, output: Output) -> Result<()> {
     let mut interrupted = std::pin::pin!(interruption()?);
     let mut batches = ask(client.watch(request)).await?;
-    let (mut out, mut separator, mut dropped, mut lost) =
-        (std::io::BufWriter::new(std::io::stdout()), "", 0, 0);
+    let mut out = std::io::BufWriter::new(std::io::stdout());
+    let mut separator = "";
+    let mut dropped = 0;
+    let mut lost = 0;
     if output.json {
         write!(out, "{{\"events\":[")?;
     }
@@ -139,11 +137,13 @@ pub async fn watch(client: &mut Client, request: WatchRequest, output: Output) -
         let Ok(Some(batch)) = batch else { break batch.map(drop).map_err(explain) };
         if batch.dropped > 0 || batch.lost > lost {
             say(&format!(
-                "Skipped {} events here, as this stream fell behind; the session itself has lost {}.",
+                "Skipped {} events here, as this stream fell behind; the session itself \
+                 has lost {}.",
                 batch.dropped, batch.lost
             ));
         }
-        (dropped, lost) = (dropped + batch.dropped, batch.lost);
+        dropped += batch.dropped;
+        lost = batch.lost;
         for event in &batch.events {
             match output.json {
                 true => write!(

@@ -14,15 +14,15 @@ pub fn write(profile: &CausalProfile, origin: &Origin, out: &mut impl Write) -> 
     let point = field(if profile.progress.is_empty() { "end-to-end" } else { &profile.progress });
     writeln!(out, "startup\ttime={}", origin.started_unix_ns)?;
     for candidate in &profile.candidates {
-        let (name, samples) = (field(&candidate.name), candidate.samples);
+        let name = field(&candidate.name);
+        let samples = candidate.samples;
         for step in &candidate.curve {
-            let (speedup, duration) = (
-                f64::from(step.speedup) / 100.0,
-                profile.elapsed_ns as f64 * (1.0 - step.program_speedup / 100.0),
-            );
+            let speedup = f64::from(step.speedup) / 100.0;
+            let duration = profile.elapsed_ns as f64 * (1.0 - step.program_speedup / 100.0);
             writeln!(
                 out,
-                "experiment\tselected={name}\tspeedup={speedup:.2}\tduration={duration:.0}\tselected-samples={samples}"
+                "experiment\tselected={name}\tspeedup={speedup:.2}\tduration={duration:.0}\t\
+                 selected-samples={samples}"
             )?;
             writeln!(out, "throughput-point\tname={point}\tdelta={}", profile.visits)?;
         }

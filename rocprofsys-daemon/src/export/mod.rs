@@ -64,7 +64,8 @@ pub fn write(
 }
 
 fn jsonl(recording: &Recording, out: &mut impl Write) -> Result<()> {
-    let (index, mut narrator) = (Index::new(recording), Narrator::default());
+    let index = Index::new(recording);
+    let mut narrator = Narrator::default();
     recording.stream_events(out, |event, lines| {
         narrator.tell(
             &index,

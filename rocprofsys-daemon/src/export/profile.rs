@@ -10,7 +10,8 @@ use rocprofsys_common::event::kind;
 use rocprofsys_proto::{Lock, StackShare};
 
 use crate::analysis::index::Index;
-use crate::analysis::{self};
+use crate::analysis::locks::label;
+use crate::analysis::report;
 use crate::recording::Recording;
 use crate::text::printable;
 
@@ -33,7 +34,7 @@ pub fn under_lock(lock: &Lock, side: &[StackShare]) -> Vec<StackShare> {
         sources: vec![String::new()],
         wait_ns: rest,
     });
-    let root = crate::analysis::locks::label(lock);
+    let root = label(lock);
     let rooted = |mut share: StackShare| {
         share.stack.push(root.clone());
         share.sources.push(String::new());
@@ -43,19 +44,21 @@ pub fn under_lock(lock: &Lock, side: &[StackShare]) -> Vec<StackShare> {
 }
 
 fn stacks(recording: &Recording, profile: Profile) -> Result<Vec<StackShare>> {
-    if profile != Profile::Cpu {
-        let locks = analysis::report(recording, false).locks;
-        return Ok(locks
-            .iter()
-            .flat_map(|lock| {
-                under_lock(
-                    lock,
-                    if profile == Profile::Waiters { &lock.waiters } else { &lock.holders },
-                )
-            })
-            .collect());
-    }
-    let (index, mut samples) = (Index::new(recording), BTreeMap::<u32, u64>::new());
+    let side: fn(&Lock) -> &[StackShare] = match profile {
+        Profile::Waiters => |lock| &lock.waiters,
+        Profile::Holders => |lock| &lock.holders,
+        Profile::Cpu => return cpu_stacks(recording),
+    };
+    Ok(report(recording, false)
+        .locks
+        .iter()
+        .flat_map(|lock| under_lock(lock, side(lock)))
+        .collect())
+}
+
+fn cpu_stacks(recording: &Recording) -> Result<Vec<StackShare>> {
+    let index = Index::new(recording);
+    let mut samples = BTreeMap::<u32, u64>::new();
     ensure!(
         index.had_domain("sample"),
         "the session took no CPU samples; start one with --causal or --domain sample"
@@ -99,8 +102,8 @@ pub fn write_pprof(recording: &Recording, profile: Profile, out: &mut impl Write
             .collect();
         built.profile.sample.push(Sample { location_id, value: vec![share.wait_ns] });
     }
-    let (time_nanos, duration_nanos) =
-        (recording.origin().started_unix_ns, Index::new(recording).duration());
+    let time_nanos = recording.origin().started_unix_ns;
+    let duration_nanos = Index::new(recording).duration();
     Ok(out.write_all(
         &Pprof { sample_type: vec![kind], time_nanos, duration_nanos, ..built.profile }
             .encode_to_vec(),
@@ -125,7 +128,8 @@ impl Builder {
 
     fn location(&mut self, function: &str, source: &str) -> u64 {
         let (file, line) = source.rsplit_once(':').unwrap_or_default();
-        let (name, filename) = (self.string(function), self.string(file));
+        let name = self.string(function);
+        let filename = self.string(file);
         *self.locations.entry((function.into(), source.into())).or_insert_with(|| {
             let id = self.profile.location.len() as u64 + 1;
             self.profile.function.push(Function { id, name, filename });

@@ -30,6 +30,10 @@ pub fn require_privileges() -> Result<()> {
     Ok(())
 }
 
+pub fn has_failed(checkup: &Checkup) -> bool {
+    checkup.checks.iter().any(|check| check.status == "failed")
+}
+
 /// Root can still trace, with a daemon embedded in the client.
 pub fn examine_without_daemon(sysfs: &Path, unreachable: &anyhow::Error) -> Checkup {
     let mut checkup = examine(sysfs);

@@ -123,7 +123,8 @@ pub struct Probes {
 impl Probes {
     pub fn load(client: Client, purpose: Purpose) -> Result<(Self, Rings)> {
         prepare()?;
-        let (slot, kernel) = (Slot::take(client)?, Kernel::get()?);
+        let slot = Slot::take(client)?;
+        let kernel = Kernel::get()?;
         let sizes = purpose.sizes()?;
         let mut ebpf = kernel.load(slot.pins(), &sizes)?;
         program::<Iter>(&mut ebpf, "list_tasks")?
@@ -206,10 +207,8 @@ impl Probes {
             program.load().context("the kernel refused the CPU sampler")?;
         }
         for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {
-            let (clock, scope) = (
-                PerfEventConfig::Software(SoftwareEvent::CpuClock),
-                PerfEventScope::AllProcessesOneCpu { cpu },
-            );
+            let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
+            let scope = PerfEventScope::AllProcessesOneCpu { cpu };
             let link = program.attach(clock, scope, SamplePolicy::Period(period_ns), false)?;
             samplers.push(program.take_link(link)?);
         }

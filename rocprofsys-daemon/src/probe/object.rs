@@ -11,7 +11,7 @@ use aya_obj::btf::BtfKind;
 use parking_lot::Mutex;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::layout;
+use super::layout::{self, BTF_PATH};
 
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 /// The maps that the dispatcher and every session have in common.
@@ -58,9 +58,8 @@ impl Kernel {
     pub fn get() -> Result<&'static Self> {
         static KERNEL: OnceLock<Result<Kernel, String>> = OnceLock::new();
         let read = || {
-            Self::read().map_err(|error| {
-                format!("cannot use {}: {error:#}. Linux 5.15 or later, built with CONFIG_DEBUG_INFO_BTF, is needed", layout::BTF_PATH)
-            })
+            let needed = "Linux 5.15 or later, built with CONFIG_DEBUG_INFO_BTF, is needed";
+            Self::read().map_err(|error| format!("cannot use {BTF_PATH}: {error:#}. {needed}"))
         };
         KERNEL.get_or_init(read).as_ref().map_err(|error| anyhow!("{error}"))
     }

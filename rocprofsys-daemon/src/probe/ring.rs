@@ -25,8 +25,8 @@ pub struct Doorbell {
 
 impl Doorbell {
     pub fn new(ring: Option<&Ring>) -> Result<Self> {
-        let (epoll, button) =
-            (epoll::create(CreateFlags::CLOEXEC)?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let button = eventfd(0, EventfdFlags::CLOEXEC)?;
         // Edge-triggered: a ring is readable whenever it holds anything, which is nearly always.
         for source in ring.map(|ring| ring.0.as_fd()).into_iter().chain([button.as_fd()]) {
             epoll::add(&epoll, source, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;

@@ -61,7 +61,8 @@ pub fn decode(bytes: &[u8], mut visit: impl FnMut(Event)) -> Result<()> {
     let (mut times, mut values) = columns
         .split_at_checked(u32::from_le_bytes(*length) as usize)
         .context("the block is short")?;
-    let (mut series, mut time) = (Vec::<(Header, Vec<u64>)>::new(), 0);
+    let mut series = Vec::<(Header, Vec<u64>)>::new();
+    let mut time = 0;
     while !times.is_empty() {
         let number = decode_varint(&mut values)? as usize;
         if number == series.len() {

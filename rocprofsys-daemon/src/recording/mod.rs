@@ -67,7 +67,7 @@ impl Writer {
     }
 
     /// A frame that fails is written over by the next, so the file stays whole.
-    fn write_frame(&mut self, kind: u8, content: &[u8]) -> io::Result<()> {
+    pub fn write_frame(&mut self, kind: u8, content: &[u8]) -> io::Result<()> {
         let packed = self.compressor.compress(content)?;
         let frame = [&[kind][..], &(packed.len() as u32).to_le_bytes(), &packed].concat();
         self.file.write_all_at(&frame, self.length)?;
@@ -121,14 +121,16 @@ impl Recording {
             "it has format {version}, and this rocprofsys reads up to {VERSION}; upgrade to open it"
         );
 
-        let (mut facts, mut blocks, mut offset) = (Facts::default(), Vec::new(), PREAMBLE_BYTES);
+        let mut facts = Facts::default();
+        let mut blocks = Vec::new();
+        let mut offset = PREAMBLE_BYTES;
         let mut skipped = 0;
         let mut header = [0; FRAME_HEADER_BYTES as usize];
         for _ in 0..most {
             let Ok(()) = reader.read_exact(&mut header) else { break };
             let [kind, length @ ..] = header;
-            let (start, length) =
-                (offset + FRAME_HEADER_BYTES, u32::from_le_bytes(length) as usize);
+            let start = offset + FRAME_HEADER_BYTES;
+            let length = u32::from_le_bytes(length) as usize;
             let mut merge = || anyhow::Ok(facts.merge(unpack(&file, start, length)?.as_slice())?);
             match kind {
                 _ if start + length as u64 > size => break,
@@ -165,7 +167,8 @@ impl Recording {
         out: &mut impl Write,
         mut render: impl FnMut(Event, &mut Vec<u8>),
     ) -> Result<()> {
-        let (mut bytes, mut written) = (Vec::new(), Ok(()));
+        let mut bytes = Vec::new();
+        let mut written = Ok(());
         for index in 0..self.blocks.len() {
             self.read_block(index, |event| {
                 render(event, &mut bytes);

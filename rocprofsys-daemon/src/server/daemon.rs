@@ -10,18 +10,19 @@ use parking_lot::Mutex;
 use rocprofsys_common::access::Client;
 use rocprofsys_proto::target::Kind;
 use rocprofsys_proto::{self as proto, Inspection, Report, StartRequest, Target};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 
 use crate::analysis;
-use crate::catalog::Catalog;
 use crate::config::Config;
-use crate::probe::janitor;
+use crate::probe::{janitor, uprobes};
 use crate::recording::Recording;
 use crate::refusal::refuse;
 use crate::session::monitor::Monitor;
 use crate::session::store::{Store, Stored};
 use crate::session::{Requester, Session, inspect};
 use crate::target::{Library, Selector};
+use crate::text::printable;
 
 /// More of a user's requests wait their turn, so that one user cannot take every thread.
 const REQUESTS_AT_ONCE: usize = 4;
@@ -70,20 +71,16 @@ impl Daemon {
     pub fn new(config: Config) -> Result<Arc<Self>> {
         let store = Arc::new(Store::open(&config.state_dir)?);
         // A session holds descriptors for each of its processes and files.
-        let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-        rustix::process::setrlimit(
-            rustix::process::Resource::Nofile,
-            rustix::process::Rlimit { current: files.maximum, ..files },
-        )?;
-        if let Err(error) = crate::probe::uprobes::sweep() {
+        let files = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+        if let Err(error) = uprobes::sweep() {
             tracing::warn!("cannot look for uprobes left by an earlier daemon: {error:#}");
         }
-        let (sessions, users) = Default::default();
         Ok(Arc::new(Self {
             config: Mutex::new(Arc::new(config)),
             store,
-            sessions,
-            users,
+            sessions: Default::default(),
+            users: Default::default(),
             started: Instant::now(),
         }))
     }
@@ -128,25 +125,29 @@ impl Daemon {
     /// Counts one attach against the client's rate.
     pub fn admit(&self, client: Client) -> Result<Requester> {
         let config = self.config();
-        let library = self.with_user(client, |user| {
+        let most = config.limits.attaches_per_minute;
+        self.with_user(client, |user| {
             user.attaches.retain(|attach| attach.elapsed() < MINUTE);
-            let most = config.limits.attaches_per_minute;
             if user.attaches.len() >= most {
-                refuse!(OverLimit, "you have attached {most} times in a minute (limits.attaches_per_minute); wait a little");
+                refuse!(
+                    OverLimit,
+                    "you have attached {most} times in a minute (limits.attaches_per_minute); \
+                     wait a little"
+                );
             }
             user.last_attach = Instant::now();
             user.attaches.push_back(user.last_attach);
             let library = match &mut user.library {
                 Some(library) => library,
-                none => none.insert(Arc::new(Library::new(config.limits.clone(), Catalog::new(&config.domains)?.symbol_patterns()))),
+                none => none.insert(Arc::new(Library::new(&config)?)),
             };
-            anyhow::Ok(library.clone())
-        })?;
-        Ok(Requester { client, config, library })
+            Ok(Requester { client, library: library.clone(), config })
+        })
     }
 
     pub fn start_monitor(&self) -> Result<Arc<Monitor>> {
-        let (requester, root) = (self.admit(Client::ROOT)?, self.config().host.cgroup_root.clone());
+        let requester = self.admit(Client::ROOT)?;
+        let root = self.config().host.cgroup_root.clone();
         let selectors = requester
             .config
             .monitor
@@ -170,14 +171,10 @@ impl Daemon {
     pub fn start(&self, peer: Peer, mut request: StartRequest) -> Result<u64> {
         let selector = self.selector(peer, request.target.take())?;
         let starting = self.with_user(peer.client, |user| user.starting.clone());
-        let (_starting, most) = (starting.lock(), self.config().limits.sessions_per_user);
-        if self
-            .running()
-            .iter()
-            .filter(|session| session.context.client.uid == peer.client.uid)
-            .count()
-            >= most
-        {
+        let _starting = starting.lock();
+        let most = self.config().limits.sessions_per_user;
+        let is_theirs = |session: &&Arc<Session>| session.context.client.uid == peer.client.uid;
+        if self.running().iter().filter(is_theirs).count() >= most {
             refuse!(
                 OverLimit,
                 "you already have {most} sessions running (limits.sessions_per_user); stop one first"
@@ -189,7 +186,7 @@ impl Daemon {
             session = session.id(),
             uid = peer.client.uid,
             "tracing {}",
-            crate::text::printable(&session.context.origin.target)
+            printable(&session.context.origin.target)
         );
         self.sessions.lock().insert(session.id(), Arc::downgrade(&session));
         Ok(session.id())

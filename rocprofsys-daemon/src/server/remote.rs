@@ -41,8 +41,8 @@ impl Listener {
             .await
             .with_context(|| format!("cannot listen on {address}"))?;
         tracing::info!("serving mutual TLS on {}", listener.local_addr()?);
-        let ((sender, accepted), current) =
-            (tokio::sync::mpsc::channel::<std::io::Result<_>>(16), acceptor.clone());
+        let (sender, accepted) = tokio::sync::mpsc::channel::<std::io::Result<_>>(16);
+        let current = acceptor.clone();
         tokio::spawn(
             super::service::router(daemon)?.serve_with_incoming(ReceiverStream::new(accepted)),
         );
@@ -54,7 +54,8 @@ impl Listener {
                     tokio::time::sleep(Duration::from_millis(100)).await;
                     continue;
                 };
-                let (acceptor, sender) = (current.lock().clone(), sender.clone());
+                let acceptor = current.lock().clone();
+                let sender = sender.clone();
                 tokio::spawn(async move {
                     if let Ok(Some(stream)) =
                         tokio::time::timeout(HANDSHAKE_TIME, shake_hands(acceptor, stream, from))

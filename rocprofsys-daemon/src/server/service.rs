@@ -71,7 +71,8 @@ impl Service {
         In: Send + 'static,
         Out: Send + 'static,
     {
-        let (daemon, peer) = (self.0.clone(), self.peer(&request)?);
+        let daemon = self.0.clone();
+        let peer = self.peer(&request)?;
         let turn = daemon.allowances(peer.client).turns.acquire_owned().await;
         let done = tokio::task::spawn_blocking(move || {
             let _turn = turn;
@@ -150,8 +151,8 @@ impl Tracer for Service {
                 refuse!(OverLimit, "you are already fetching too many recordings; let one finish");
             };
             let file = daemon.file(peer.client, id.session)?;
-            let (total_bytes, (sender, receiver)) =
-                (file.metadata()?.len(), tokio::sync::mpsc::channel(2));
+            let total_bytes = file.metadata()?.len();
+            let (sender, receiver) = tokio::sync::mpsc::channel(2);
             tokio::spawn(async move {
                 let _allowance = allowance;
                 for offset in (0..total_bytes).step_by(CHUNK_BYTES as usize) {

@@ -52,22 +52,21 @@ pub fn stream(context: &Context, domains: &[String]) -> Result<Stream<WatchBatch
     let Some(mut subscription) = context.watchers.subscribe(wants.clone()) else {
         refuse!(OverLimit, "the session has ended, or already has {MAX_WATCHERS} watchers");
     };
-    let (catalog, mut live) =
-        (context.catalog.clone(), Live { started: context.origin.started, functions: Vec::new() });
+    let catalog = context.catalog.clone();
+    let mut live = Live { started: context.origin.started, functions: Vec::new() };
     let (sender, receiver) = tokio::sync::mpsc::channel(2);
     tokio::spawn(async move {
-        let (mut narrator, mut told_lost) = (Narrator::default(), 0);
+        let mut narrator = Narrator::default();
+        let mut told_lost = 0;
         loop {
             let raw = tokio::select! {
                 raw = subscription.batches.recv() => raw,
                 () = sender.closed() => return,
             };
-            let (dropped, lost) = (
-                subscription.dropped.swap(0, Ordering::Relaxed),
-                subscription.lost.load(Ordering::Relaxed),
-            );
-            let (mut batch, known) =
-                (WatchBatch { events: Vec::new(), dropped, lost }, live.functions.len());
+            let dropped = subscription.dropped.swap(0, Ordering::Relaxed);
+            let lost = subscription.lost.load(Ordering::Relaxed);
+            let mut batch = WatchBatch { events: Vec::new(), dropped, lost };
+            let known = live.functions.len();
             live.functions.extend_from_slice(&catalog.lock().functions()[known..]);
             for event in events_in(raw.as_deref().map_or(&[], Vec::as_slice)) {
                 narrator.tell(&live, event, &*wants, |described| batch.events.push(described));

@@ -1,5 +1,6 @@
 //! Estimating what a session costs its target, and keeping that within a budget.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
@@ -116,8 +117,8 @@ impl Budget {
         let (mut cost, mut grown) = (window.total_ns, false);
         let percent = self.percent;
         let act = |action: String| {
-            let (when, share) =
-                (text::duration(time - context.origin.started), text::share(window.total_ns, base));
+            let when = text::duration(time - context.origin.started);
+            let share = text::share(window.total_ns, base);
             let text = format!(
                 "At {when} tracing cost {share:.1}%, over its budget of {percent}%, so {action}."
             );
@@ -139,12 +140,13 @@ impl Budget {
             .by_function
             .into_iter()
             .filter(|&(_, ns)| ns > allowed / 20)
-            .sorted_by_key(|&(_, ns)| !ns);
+            .sorted_by_key(|&(_, ns)| Reverse(ns));
         for (function, ns) in costliest {
             if cost > allowed && shed.insert(function) {
                 let name = context.catalog.lock().functions()[usize::from(function)].name.clone();
                 act(format!("{name} was detached; its count stops there"));
-                (cost, grown) = (cost - ns, true);
+                cost -= ns;
+                grown = true;
             }
         }
         Ok(grown)

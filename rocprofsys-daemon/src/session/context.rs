@@ -66,7 +66,6 @@ impl Context {
         };
         let lock_functions = first_of(domain::MUTEX)..first_of(domain::NUMA);
 
-        let (facts, members, questions, samples, meter, watchers, said) = Default::default();
         Self {
             origin,
             client,
@@ -74,14 +73,14 @@ impl Context {
             library,
             catalog: Arc::new(Mutex::new(catalog)),
             lock_functions,
-            members,
-            facts,
-            questions,
-            samples,
-            meter,
-            watchers,
+            members: Default::default(),
+            facts: Default::default(),
+            questions: Default::default(),
+            samples: Default::default(),
+            meter: Default::default(),
+            watchers: Default::default(),
             probes,
-            said,
+            said: Default::default(),
         }
     }
 
@@ -112,12 +111,10 @@ impl Context {
         };
         match gaps.checked_sub(MAX_GAPS + 1) {
             None => self.facts.lock().gaps.push(Gap { pid, start_ns, end_ns, reason }),
-            Some(more) => drop(
-                self.facts
-                    .lock()
-                    .notes
-                    .insert("gaps".into(), format!("{} more gaps are not listed.", more + 1)),
-            ),
+            Some(more) => {
+                let note = format!("{} more gaps are not listed.", more + 1);
+                self.facts.lock().notes.insert("gaps".into(), note);
+            }
         }
     }
 

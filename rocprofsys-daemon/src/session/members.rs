@@ -78,7 +78,8 @@ impl Members {
         let space = Arc::new(Space::read(&process, library, &known.space)?);
         self.change(pid, |member| {
             if member.process.as_ref().is_some_and(|current| Arc::ptr_eq(current, &process)) {
-                (member.space, member.code_size) = (space.clone(), code_size);
+                member.space = space.clone();
+                member.code_size = code_size;
             }
         });
         Ok(space)

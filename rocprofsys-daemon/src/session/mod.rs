@@ -7,7 +7,6 @@ mod attacher;
 mod budget;
 mod context;
 mod enrol;
-mod followed;
 mod follower;
 pub mod inspect;
 mod members;
@@ -33,23 +32,26 @@ use namer::Namer;
 use parking_lot::Mutex;
 use recorder::Recorder;
 use rocprofsys_common::access::Client;
-use rocprofsys_common::filter::domain;
+use rocprofsys_common::filter::{Filter, domain};
 use rocprofsys_common::task::{Task, state};
 use rocprofsys_proto::{Inspection, Origin, StartRequest};
 use store::Store;
 use unwinder::Unwinder;
 
+use crate::agent;
 use crate::catalog::{Catalog, Selection};
 use crate::config::Config;
 use crate::probe::{Doorbell, Probes, Purpose, now};
 use crate::refusal::refuse;
-use crate::target::{Library, Selector};
+use crate::target::{Library, Selector, give_way, usable_cpus};
 
 /// How often threads are listed and the recording is brought up to date, in nanoseconds.
 const TICK: u64 = 400_000_000;
 /// Over all of this daemon's sessions.
 pub static LOST_EVENTS: AtomicU64 = AtomicU64::new(0);
-const PAUSE: Duration = Duration::from_millis(50);
+/// Each wake-up of a worker may take a CPU from the target. A ring that fills wakes its own early.
+const PAUSE: Duration = Duration::from_millis(100);
+const UNWINDER_PAUSE: Duration = Duration::from_millis(200);
 const STUCK: Duration = Duration::from_secs(5);
 const MAX_PROGRESS_POINTS: usize = 16;
 
@@ -64,6 +66,12 @@ pub struct Requester {
 struct Worker<T> {
     state: Mutex<T>,
     doorbell: Doorbell,
+}
+
+impl<T> Worker<T> {
+    fn new(state: T, doorbell: Doorbell) -> Self {
+        Self { state: Mutex::new(state), doorbell }
+    }
 }
 
 pub struct Session {
@@ -114,21 +122,9 @@ impl Session {
         let percent = request.budget_percent.unwrap_or(config.session.budget_percent);
         let binds_named = request.budget_percent.is_some() || selector.is_whole_host();
         let mut origin = Origin {
-            session: 0,
-            uid: client.uid,
-            host: config.host.name(),
-            target: selector.to_string(),
-            started,
-            started_unix_ns: SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64
-                - (now() - started),
             budget_percent: (selection.is_default || binds_named).then_some(percent),
-            agents: crate::agent::of_host(&config.host.sysfs, |_| false)
-                .map(|found| found.agents)
-                .unwrap_or_default(),
-            launched: request.launched,
-            progress: request.progress.clone(),
-            sample_period_ns: 1_000_000_000 / config.session.sample_hz,
-            cpus: crate::target::usable_cpus(enrolled.tasks.iter().map(|task| task.tid)),
+            cpus: usable_cpus(enrolled.tasks.iter().map(|task| task.tid)),
+            ..origin(&config, client, &selector, &request, started)?
         };
         let (writer, user_bytes) = store.create(&mut origin)?;
         let duration = request.duration_ns.unwrap_or(config.session.duration.as_nanos() as u64);
@@ -150,13 +146,10 @@ impl Session {
             Budget::new(percent, binds_named),
         );
         let session = Arc::new(Self {
-            follower: Worker { state: Mutex::new(follower), doorbell: notices? },
-            recorder: Worker {
-                state: Mutex::new(Recorder::new(rings.events, writer, user_bytes)),
-                doorbell: events?,
-            },
-            unwinder: Worker { state: Mutex::new(Unwinder::new(rings.stacks)), doorbell: stacks? },
-            namer: Worker { state: Mutex::default(), doorbell: Doorbell::new(None)? },
+            follower: Worker::new(follower, notices?),
+            recorder: Worker::new(Recorder::new(rings.events, writer, user_bytes), events?),
+            unwinder: Worker::new(Unwinder::new(rings.stacks), stacks?),
+            namer: Worker::new(Namer::default(), Doorbell::new(None)?),
             context,
             store,
             causal: request.causal,
@@ -181,7 +174,8 @@ impl Session {
         {
             refuse!(
                 NotFound,
-                "the target has no function {missing:?} that can be probed; it may be inlined or stripped"
+                "the target has no function {missing:?} that can be probed; it may be inlined or \
+                 stripped"
             );
         }
         self.spawn("follower", |session| &session.follower, Follower::step)?;
@@ -190,7 +184,7 @@ impl Session {
             |session| &session.unwinder,
             |unwinder, context| {
                 unwinder.step(context);
-                Ok(PAUSE)
+                Ok(UNWINDER_PAUSE)
             },
         )?;
         self.spawn(
@@ -210,11 +204,12 @@ impl Session {
         worker: fn(&Self) -> &Worker<T>,
         step: fn(&mut T, &Context) -> Result<Duration>,
     ) -> Result<()> {
-        let (session, is_follower) = (self.clone(), name == "follower");
+        let session = self.clone();
+        let is_follower = name == "follower";
         let work = move || {
             let Worker { state, doorbell } = worker(&session);
             if !is_follower {
-                crate::target::give_way();
+                give_way();
             }
             loop {
                 let mut state = state.lock();
@@ -297,9 +292,7 @@ impl Session {
         });
         context.optional(
             "Events may run past the end",
-            context
-                .probes
-                .steer(|control| control.filter = rocprofsys_common::filter::Filter::new(0)),
+            context.probes.steer(|control| control.filter = Filter::new(0)),
         );
         context.optional("Waits may run past the end", context.probes.watch_scheduler(false));
         self.settle(&tasks.unwrap_or_default());
@@ -329,14 +322,10 @@ impl Session {
         self.context
             .optional("The probes ran on until they were detached", self.context.probes.silence());
         follower.detach();
-        [
-            &self.follower.doorbell,
-            &self.recorder.doorbell,
-            &self.unwinder.doorbell,
-            &self.namer.doorbell,
-        ]
-        .into_iter()
-        .for_each(Doorbell::ring);
+        self.follower.doorbell.ring();
+        self.recorder.doorbell.ring();
+        self.unwinder.doorbell.ring();
+        self.namer.doorbell.ring();
     }
 
     /// Has each worker catch up with the one before it.
@@ -358,6 +347,27 @@ impl Session {
             snapshot.map(|snapshot| context.facts.lock().snapshots.push(snapshot)),
         );
     }
+}
+
+fn origin(
+    config: &Config,
+    client: Client,
+    selector: &Selector,
+    request: &StartRequest,
+    started: u64,
+) -> Result<Origin> {
+    Ok(Origin {
+        uid: client.uid,
+        host: config.host.name(),
+        target: selector.to_string(),
+        started,
+        started_unix_ns: SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64 - (now() - started),
+        agents: agent::of_host(&config.host.sysfs, |_| false).unwrap_or_default().agents,
+        launched: request.launched,
+        progress: request.progress.clone(),
+        sample_period_ns: 1_000_000_000 / config.session.sample_hz,
+        ..Origin::default()
+    })
 }
 
 /// Gives the opcodes of the progress functions.

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use itertools::Itertools;
-use rocprofsys_proto::{Name, PythonShare};
+use rocprofsys_proto::{Location, Name, PythonShare};
 
 use super::Context;
 use crate::analysis::primitive::GIL_VARIABLE;
 use crate::probe::now;
+use crate::target::helper::Broken;
 use crate::target::names::{InFile, Names};
 use crate::target::python::Interpreter;
 use crate::text::from_c_string;
@@ -16,6 +17,7 @@ use crate::text::from_c_string;
 const EXITED_GRACE: u64 = 3_000_000_000;
 const MAX_INTERPRETERS: usize = 16;
 const MAX_TEXTS: usize = 1 << 16;
+const MAX_TEXT_BYTES: usize = 255;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Wanted {
@@ -32,6 +34,18 @@ pub struct Question {
     pub time: u64,
     pub address: u64,
     pub wanted: Wanted,
+}
+
+impl Question {
+    /// A return address lies just past its call.
+    fn locate(&self, context: &Context) -> InFile {
+        let address = self.address - u64::from(self.wanted == Wanted::Caller);
+        context.members.space_at(self.pid, self.time).locate(address)
+    }
+
+    fn answer(&self, symbol: String) -> Name {
+        Name { pid: self.pid, address: self.address, symbol, ..Name::default() }
+    }
 }
 
 #[derive(Default)]
@@ -60,64 +74,36 @@ impl Namer {
         for pid in addresses.iter().map(|question| question.pid).unique() {
             let _ = context.members.refresh(pid, &context.library, false);
         }
-        let (texts, addresses): (Vec<_>, Vec<_>) =
-            addresses.into_iter().partition(|question| question.wanted == Wanted::Text);
-        let located = addresses.iter().filter_map(|question| {
-            let address = question.address - u64::from(question.wanted == Wanted::Caller);
-            Some((
-                question,
-                Some(context.members.space_at(question.pid, question.time).locate(address)?),
-            ))
-        });
-        let (data, code): (Vec<_>, Vec<_>) =
-            located.partition(|(question, _)| question.wanted == Wanted::Variable);
-        let (data, code): ((Vec<_>, Vec<_>), (Vec<_>, Vec<_>)) =
-            (data.into_iter().unzip(), code.into_iter().unzip());
-        let name = |question: &Question, symbol| Name {
-            pid: question.pid,
-            address: question.address,
-            symbol,
-            ..Name::default()
+        let asking = |kinds: &[Wanted]| {
+            addresses.iter().filter(|question| kinds.contains(&question.wanted)).collect_vec()
         };
-
-        let variables = data.0.into_iter().zip(names.of_data(&data.1));
-        let mut found = variables
-            .filter_map(|(question, found)| {
-                found.map(|(symbol, offset)| Name { offset, ..name(question, symbol) })
-            })
-            .collect_vec();
+        let mut found = variables(context, &mut names, &asking(&[Wanted::Variable]));
         for gil in found.iter().filter(|variable| variable.symbol == GIL_VARIABLE) {
-            if self.interpreters.len() < MAX_INTERPRETERS {
-                self.interpreters.entry(gil.pid).or_insert_with(|| {
-                    Interpreter::open(
-                        context.members.process(gil.pid)?,
-                        &context.config.limits,
-                        true,
-                    )
-                    .ok()
-                });
-            }
+            self.open_interpreter(context, gil.pid);
         }
-        for (question, mut location) in code.0.into_iter().zip(names.of_code(&code.1)) {
-            let frame = if question.wanted == Wanted::Caller {
-                location.frames.drain(..).next()
-            } else {
-                location.frames.pop()
-            };
-            found.extend(
-                frame.map(|frame| Name { source: frame.source, ..name(question, frame.function) }),
-            );
-        }
-        for question in &texts {
-            if self.texts.len() < MAX_TEXTS && self.texts.insert((question.pid, question.address)) {
-                let process = context.members.process(question.pid);
-                let bytes = process.and_then(|process| process.read(question.address, 255));
-                found.extend(bytes.map(|bytes| name(question, from_c_string(&bytes))));
-            }
-        }
+        found.extend(functions(context, &mut names, &asking(&[Wanted::Function, Wanted::Caller])));
+        found.extend(asking(&[Wanted::Text]).into_iter().filter_map(|own| self.text(context, own)));
         context.facts.lock().names.extend(found);
         names.failures.into_iter().for_each(|failure| context.note(failure));
         context.members.forget_exited_before(start.saturating_sub(EXITED_GRACE));
+    }
+
+    fn text(&mut self, context: &Context, question: &Question) -> Option<Name> {
+        if self.texts.len() >= MAX_TEXTS || !self.texts.insert((question.pid, question.address)) {
+            return None;
+        }
+        let bytes =
+            context.members.process(question.pid)?.read(question.address, MAX_TEXT_BYTES)?;
+        Some(question.answer(from_c_string(&bytes)))
+    }
+
+    fn open_interpreter(&mut self, context: &Context, pid: u32) {
+        if self.interpreters.len() < MAX_INTERPRETERS {
+            let open = || {
+                Interpreter::open(context.members.process(pid)?, &context.config.limits, true).ok()
+            };
+            self.interpreters.entry(pid).or_insert_with(open);
+        }
     }
 
     /// The native stack of a GIL's holder shows only the interpreter, so ask what Python it runs.
@@ -139,7 +125,7 @@ impl Namer {
                         *self.gil_holders.entry(share).or_default() += 1;
                     }
                 }
-                Some(Err(error)) if error.is::<crate::target::helper::Broken>() => *slot = None,
+                Some(Err(error)) if error.is::<Broken>() => *slot = None,
                 _ => {}
             }
         }
@@ -147,4 +133,25 @@ impl Namer {
             self.gil_holders.drain().map(|(share, samples)| PythonShare { samples, ..share });
         context.facts.lock().gil_holders.extend(shares);
     }
+}
+
+fn variables(context: &Context, names: &mut Names, questions: &[&Question]) -> Vec<Name> {
+    let found = names.of_data(&questions.iter().map(|own| own.locate(context)).collect_vec());
+    let answer = |(question, found): (&&Question, Option<_>)| {
+        found.map(|(symbol, offset)| Name { offset, ..question.answer(symbol) })
+    };
+    questions.iter().zip(found).filter_map(answer).collect()
+}
+
+/// A caller is named by its innermost inlined function, and a start routine by the real one.
+fn functions(context: &Context, names: &mut Names, questions: &[&Question]) -> Vec<Name> {
+    let located = questions.iter().map(|own| (own, own.locate(context)));
+    let (questions, places): (Vec<_>, Vec<_>) =
+        located.filter(|(_, place)| place.is_some()).unzip();
+    let answer = |(question, location): (&&Question, Location)| {
+        let mut frames = location.frames.into_iter();
+        let frame = if question.wanted == Wanted::Caller { frames.next() } else { frames.last() }?;
+        Some(Name { source: frame.source, ..question.answer(frame.function) })
+    };
+    questions.into_iter().zip(names.of_code(&places)).filter_map(answer).collect()
 }

@@ -92,7 +92,8 @@ impl Recorder {
         self.take(context, samples);
         let start = now();
         loop {
-            let (mut batch, mut latest) = (Vec::with_capacity(BATCH_EVENTS * 4), 0);
+            let mut batch = Vec::with_capacity(BATCH_EVENTS * 4);
+            let mut latest = 0;
             let emptied = self.ring.drain(BATCH_EVENTS, |bytes| {
                 if let Some((event, _)) = Event::parse(bytes) {
                     event.append_to(&mut batch);
@@ -140,9 +141,7 @@ impl Recorder {
         if let Some(wait) = event.wait() {
             want(wait.address, Wanted::Variable);
         } else if event.is_call() {
-            if header.code < context.lock_functions.end
-                && header.code >= context.lock_functions.start
-            {
+            if context.lock_functions.contains(&header.code) {
                 want(event.argument(0), Wanted::Variable);
             } else if let Some(call) = event.call() {
                 want(call.caller, Wanted::Caller);
@@ -163,12 +162,14 @@ impl Recorder {
                 .missed_waits
                 .entry(LockKey { pid: header.pid.into(), address: wait.address })
                 .or_default();
-            (total.waits, total.wait_ns) = (total.waits + 1, total.wait_ns + wait.duration);
+            total.waits += 1;
+            total.wait_ns += wait.duration;
         }
     }
 
     fn write_block(&mut self, context: &Context) {
-        let (block, limits) = (std::mem::take(&mut self.block), &context.config.limits);
+        let block = std::mem::take(&mut self.block);
+        let limits = &context.config.limits;
         let obstacle = if block.size() == 0 {
             return;
         } else if self.writer.bytes_written() >= limits.recording.0 {
@@ -267,40 +268,11 @@ impl Recorder {
             self.hits.entry(function as u16).or_default()[0] += lost;
         }
         if losses.events[usize::from(kind::WAIT)] > 0 {
-            for (lock, total) in context.probes.lock_totals() {
-                let old = self.lock_totals.insert(lock, total).unwrap_or_default();
-                if total != old {
-                    let missed = self.missed_waits.entry(lock).or_default();
-                    (missed.waits, missed.wait_ns) = (
-                        missed.waits + total.waits - old.waits,
-                        missed.wait_ns + total.wait_ns - old.wait_ns,
-                    );
-                    context.want(lock.pid as u32, now(), lock.address, Wanted::Variable);
-                }
-            }
+            self.read_lock_totals(context);
         }
-        for (count, old, what) in [
-            (
-                losses.notices,
-                self.losses.notices,
-                "starts, exits or library loads came too fast to follow; their threads' times may be short",
-            ),
-            (
-                losses.threads,
-                self.losses.threads,
-                "threads were past limits.threads_per_session; their waits are not counted",
-            ),
-            (
-                losses.lock_totals,
-                self.losses.lock_totals,
-                "lost waits are missing even from their locks' totals",
-            ),
-            (
-                losses.denied,
-                self.losses.denied,
-                "events were withheld, because you could not trace their thread at the time",
-            ),
-        ] {
+        for ((count, what), (old, _)) in
+            other_losses(&losses).into_iter().zip(other_losses(&self.losses))
+        {
             if count > old {
                 context.facts.lock().notes.insert(what.into(), format!("{count} {what}."));
             }
@@ -309,4 +281,34 @@ impl Recorder {
         self.losses = losses;
         Ok(())
     }
+
+    fn read_lock_totals(&mut self, context: &Context) {
+        for (lock, total) in context.probes.lock_totals() {
+            let old = self.lock_totals.insert(lock, total).unwrap_or_default();
+            if total != old {
+                let missed = self.missed_waits.entry(lock).or_default();
+                missed.waits += total.waits - old.waits;
+                missed.wait_ns += total.wait_ns - old.wait_ns;
+                context.want(lock.pid as u32, now(), lock.address, Wanted::Variable);
+            }
+        }
+    }
+}
+
+/// The counts that are not of events, each with the rest of its sentence.
+fn other_losses(losses: &Losses) -> [(u64, &'static str); 4] {
+    let unfollowed = "starts, exits or library loads came too fast to follow; their threads' times \
+        may be short";
+    [
+        (losses.notices, unfollowed),
+        (
+            losses.threads,
+            "threads were past limits.threads_per_session; their waits are not counted",
+        ),
+        (losses.lock_totals, "lost waits are missing even from their locks' totals"),
+        (
+            losses.denied,
+            "events were withheld, because you could not trace their thread at the time",
+        ),
+    ]
 }

@@ -88,8 +88,9 @@ impl Store {
                 .split_once('.')
                 .filter(|(_, ending)| [FINISHED, UNFINISHED].contains(ending))?;
             let (session, uid) = stem.split_once('-')?;
-            let (session, uid, bytes) =
-                (session.parse().ok()?, uid.parse().ok()?, entry.metadata().ok()?.len());
+            let session = session.parse().ok()?;
+            let uid = uid.parse().ok()?;
+            let bytes = entry.metadata().ok()?.len();
             Some(Stored { session, uid, finished: ending == FINISHED, bytes, path: entry.path() })
         };
         let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
@@ -129,7 +130,8 @@ impl Store {
         if self.recount(uid) >= cap.0 {
             refuse!(
                 OverLimit,
-                "your recordings have reached their cap of {cap}; free some with `rocprofsysctl delete ID`"
+                "your recordings have reached their cap of {cap}; free some with \
+                 `rocprofsysctl delete ID`"
             );
         }
         Ok(())

@@ -76,9 +76,11 @@ impl Threads {
         if let Some(&node) = self.cpu_nodes.get(&task.cpu).filter(|_| cpu_ns > 0) {
             *fact.node_cpu_ns.entry(node).or_default() += cpu_ns;
         }
-        (fact.name, fact.handle, fact.local_tid) =
-            (from_c_string(&task.name), task.handle, task.local_tid);
-        (fact.creator, fact.ended) = (clock.creator, if exited { task.time } else { 0 });
+        fact.name = from_c_string(&task.name);
+        fact.handle = task.handle;
+        fact.local_tid = task.local_tid;
+        fact.creator = clock.creator;
+        fact.ended = if exited { task.time } else { 0 };
         if known.seen == 0 {
             fact.start_routine = Some(clock.start_routine)
                 .filter(|&routine| routine != 0)
@@ -87,13 +89,17 @@ impl Threads {
             context.want(task.pid, task.time, fact.start_routine, Wanted::Function);
         }
         if self.watching_scheduler && clock.since != 0 {
-            (fact.spent, fact.state, fact.since) = (clock.spent.into(), clock.state, clock.since);
-            (fact.address, fact.place) = (clock.address, clock.place);
+            fact.spent = clock.spent.into();
+            fact.state = clock.state;
+            fact.since = clock.since;
+            fact.address = clock.address;
+            fact.place = clock.place;
             if state::is_futex(fact.state) && fact.address != known.fact.address {
                 context.want(task.pid, task.time, fact.address, Wanted::Variable);
             }
         } else {
-            (fact.state, fact.since) = (state::RUNNING, 0);
+            fact.state = state::RUNNING;
+            fact.since = 0;
         }
         if fact != known.fact {
             context.facts.lock().threads.insert(key, fact.clone());

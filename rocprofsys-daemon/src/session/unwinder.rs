@@ -83,7 +83,8 @@ impl Unwinder {
             context.note(format!("Some stacks have only their innermost frame: {error:#}."));
             copies.iter().map(|copy| vec![copy.registers.ip]).collect()
         });
-        let (mut samples, mut places) = (Vec::new(), HashMap::<_, u32>::new());
+        let mut samples = Vec::new();
+        let mut places = HashMap::<_, u32>::new();
         for (&StackCopy { time, pid, tid, place, address, .. }, addresses) in
             copies.iter().zip(stacks)
         {

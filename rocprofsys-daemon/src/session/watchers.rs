@@ -42,7 +42,8 @@ impl Default for Watchers {
 
 impl Watchers {
     pub fn subscribe(&self, wants: Wants) -> Option<Subscription> {
-        let ((sender, batches), dropped) = (channel(QUEUED_BATCHES), Arc::<AtomicU64>::default());
+        let (sender, batches) = channel(QUEUED_BATCHES);
+        let dropped = Arc::<AtomicU64>::default();
         let mut all = self.all.lock();
         let all = all.as_mut()?;
         all.retain(|watcher| !watcher.sender.is_closed());

@@ -158,7 +158,8 @@ pub fn debug_file(process: &Process, build_id: &[u8], limits: &Limits) -> Option
 
 /// Has this thread reach files with the client's rights, not root's.
 fn as_client<T>(client: Client, act: impl FnOnce() -> T) -> T {
-    let (gid, uid) = (setfsgid(client.gid.into()), setfsuid(client.uid.into()));
+    let gid = setfsgid(client.gid.into());
+    let uid = setfsuid(client.uid.into());
     let result = act();
     setfsuid(uid);
     setfsgid(gid);

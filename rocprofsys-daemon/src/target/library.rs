@@ -15,7 +15,8 @@ use super::Space;
 use super::elf::{Exits, Plan, SourceFrame, StackBytes, Summary};
 use super::files::Identity;
 use super::helper::{Broken, Helper, Request, Role};
-use crate::config::Limits;
+use crate::catalog::Catalog;
+use crate::config::{Config, Limits};
 
 /// A helper is replaced after loading this many files, which bounds its memory.
 const FILES_PER_HELPER: usize = 4096;
@@ -73,9 +74,15 @@ pub struct Library {
 }
 
 impl Library {
-    pub fn new(limits: Limits, patterns: Vec<String>) -> Self {
-        let (known, recent, quick, slow) = Default::default();
-        Self { limits, patterns, known, recent, quick, slow }
+    pub fn new(config: &Config) -> Result<Self> {
+        Ok(Self {
+            limits: config.limits.clone(),
+            patterns: Catalog::new(&config.domains)?.symbol_patterns(),
+            known: Mutex::default(),
+            recent: Mutex::default(),
+            quick: Mutex::default(),
+            slow: Mutex::default(),
+        })
     }
 
     /// `debug_file` is given the build id.

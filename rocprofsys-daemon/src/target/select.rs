@@ -72,11 +72,13 @@ impl Selector {
     pub fn nothing_found(&self) -> anyhow::Error {
         let text = match self.kind {
             Kind::Pid(pid) if !is_below(pid, &self.cgroup_root) => format!(
-                "process {pid} is outside {}, the only cgroup that this daemon traces (host.cgroup_root)",
+                "process {pid} is outside {}, the only cgroup that this daemon traces \
+                 (host.cgroup_root)",
                 self.cgroup_root
             ),
             Kind::Pid(pid) => format!(
-                "process {pid} has exited, is a kernel thread or is the daemon's own; check the id with `ps`"
+                "process {pid} has exited, is a kernel thread or is the daemon's own; check the \
+                 id with `ps`"
             ),
             _ => format!("{self} has no process on this host that you may trace"),
         };

@@ -22,7 +22,8 @@ pub fn of(process: &Process) -> Workload {
     if let Some((global, local)) =
         RANK_VARIABLES.iter().find(|(global, _)| number(global).is_some())
     {
-        (workload.rank, workload.local_rank) = (number(global), number(local));
+        workload.rank = number(global);
+        workload.local_rank = number(local);
     }
     if let Some(id) = number("SLURM_JOB_ID").filter(|_| is_sluid(&workload.job)) {
         workload.job = id.to_string();

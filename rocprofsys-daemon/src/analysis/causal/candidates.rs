@@ -1,5 +1,7 @@
 //! What could be made faster: functions, lines, marker ranges, locks and devices.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -41,53 +43,56 @@ pub fn choose(
     range_names: &[String],
     also: &str,
 ) -> Vec<Candidate> {
-    let is_work = |sample: &&Sample| sample.activity == Activity::Work;
-    let mut members: FxHashMap<(Kind, &str), (FxHashSet<_>, usize)> = FxHashMap::default();
-    for ((stack, range), samples) in
-        script.samples.iter().filter(is_work).counts_by(|sample| (sample.stack, sample.range))
-    {
-        let functions = index
-            .frames(stack)
-            .map(|frame| frame.function.as_str())
-            .filter(|name| !RUNTIME_ROOTS.iter().any(|root| name.starts_with(root)));
-        let line = index
-            .frames(stack)
-            .next()
-            .map(|frame| (Kind::Line, frame.source.rsplit('/').next().unwrap_or_default()));
-        let keys = functions
-            .unique()
-            .map(|name| (Kind::Function, name))
-            .chain(line)
-            .chain([(Kind::Range, range_names[range].as_str())]);
-        for key in keys.filter(|(_, name)| !name.is_empty()) {
-            let (contexts, total) = members.entry(key).or_default();
-            contexts.insert((stack, range));
-            *total += samples;
+    let work = script.samples.iter().filter(|sample| sample.activity == Activity::Work);
+    let mut parts: FxHashMap<(Kind, &str), Part> = FxHashMap::default();
+    for ((stack, range), samples) in work.counts_by(|sample| (sample.stack, sample.range)) {
+        for key in parts_at(index, stack, &range_names[range]) {
+            let part = parts.entry(key).or_default();
+            part.contexts.insert((stack, range));
+            part.samples += samples;
         }
     }
+    parts.retain(|_, part| part.samples >= MIN_SAMPLES);
     let mut chosen = Vec::new();
     for (kind, most) in MOST {
-        let heaviest = members
-            .iter()
-            .filter(|(key, _)| key.0 == kind)
-            .sorted_by_key(|(key, (_, total))| (key.1 != also, !*total, key.1));
-        for (&(_, name), (contexts, _)) in
-            heaviest.filter(|(_, (_, total))| *total >= MIN_SAMPLES).take(most)
-        {
-            let samples = script
-                .samples
-                .iter()
-                .map(|sample| is_work(&sample) && contexts.contains(&(sample.stack, sample.range)))
-                .collect();
-            chosen.push(Candidate {
-                kind,
-                name: name.into(),
-                faster: Faster { samples, awaited: None },
-            });
+        let of_kind = parts.iter().filter(|((own, _), _)| *own == kind);
+        let heaviest = of_kind
+            .sorted_by_key(|&(&(_, name), part)| (name != also, Reverse(part.samples), name));
+        for (&(_, name), part) in heaviest.take(most) {
+            let samples = script.samples.iter().map(|sample| part.has(sample)).collect();
+            let faster = Faster { samples, awaited: None };
+            chosen.push(Candidate { kind, name: name.into(), faster });
         }
     }
     chosen.extend(awaited(index, script));
     chosen
+}
+
+/// A function, line or range.
+#[derive(Default)]
+struct Part {
+    /// The stacks and ranges of its samples.
+    contexts: FxHashSet<(u32, usize)>,
+    samples: usize,
+}
+
+impl Part {
+    fn has(&self, sample: &Sample) -> bool {
+        sample.activity == Activity::Work && self.contexts.contains(&(sample.stack, sample.range))
+    }
+}
+
+/// What a sample with this stack, in this range, counts for.
+fn parts_at<'a>(
+    index: &Index<'a>,
+    stack: u32,
+    range: &'a str,
+) -> impl Iterator<Item = (Kind, &'a str)> + use<'a> {
+    let is_own = |name: &&str| !RUNTIME_ROOTS.iter().any(|root| name.starts_with(root));
+    let functions = index.functions_in(stack).into_iter().filter(is_own).unique();
+    let line = index.frames(stack).next().and_then(|frame| frame.source.rsplit('/').next());
+    let others = [(Kind::Line, line.unwrap_or_default()), (Kind::Range, range)];
+    functions.map(|name| (Kind::Function, name)).chain(others).filter(|(_, name)| !name.is_empty())
 }
 
 fn awaited(index: &Index, script: &Script) -> impl Iterator<Item = Candidate> {
@@ -111,14 +116,8 @@ fn awaited(index: &Index, script: &Script) -> impl Iterator<Item = Candidate> {
         let (kind, name) = match awaited {
             Awaited::Lock(pid, address) => {
                 let primitive = index.primitive(pid, address, 0, true);
-                let variable = index
-                    .name(pid, address)
-                    .map(|name| Primitive::Mutex.variable(&name.symbol, name.offset, address));
-                (
-                    Kind::Lock,
-                    title(primitive.name(), &variable.unwrap_or_default(), &hex(address))
-                        .replace('`', ""),
-                )
+                let variable = index.variable(pid, address, Primitive::Mutex).unwrap_or_default();
+                (Kind::Lock, title(primitive.name(), &variable, &hex(address)).replace('`', ""))
             }
             Awaited::Gpu => (Kind::Device, "GPU waits".into()),
             _ => (Kind::Device, "I/O waits".into()),
@@ -134,8 +133,8 @@ fn awaited(index: &Index, script: &Script) -> impl Iterator<Item = Candidate> {
 
 /// Functions that samples leave and come back to again and again.
 pub fn repeating(index: &Index, script: &Script) -> Vec<String> {
-    let (mut last, mut entries) =
-        (FxHashMap::<usize, Vec<&str>>::default(), FxHashMap::<&str, usize>::default());
+    let mut last = FxHashMap::<usize, Vec<&str>>::default();
+    let mut entries = FxHashMap::<&str, usize>::default();
     for sample in &script.samples {
         let now = index.functions_in(sample.stack);
         let before = last.insert(sample.thread, now.clone()).unwrap_or_default();
@@ -146,6 +145,6 @@ pub fn repeating(index: &Index, script: &Script) -> Vec<String> {
     let frequent = entries
         .into_iter()
         .filter(|(_, times)| *times >= MIN_SAMPLES)
-        .sorted_by_key(|&(name, times)| (!times, name));
+        .sorted_by_key(|&(name, times)| (Reverse(times), name));
     frequent.take(8).map(|(name, _)| name.into()).collect()
 }

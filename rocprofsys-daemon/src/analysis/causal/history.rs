@@ -103,7 +103,8 @@ impl History {
             by_handle: FxHashMap::default(),
         };
         reader.add_lives();
-        let (mut markers, mut pairing) = (Markers::new(index), Pairing::default());
+        let mut markers = Markers::new(index);
+        let mut pairing = Pairing::default();
         let damaged_blocks = recording.for_each_event(|event| {
             if event.is_call() {
                 pairing.call(event);
@@ -191,14 +192,17 @@ impl Reader<'_> {
     }
 
     fn add_wait(&mut self, event: Event) -> Option<()> {
-        let (wait, header, index) = (event.wait()?, event.header, self.index);
-        let (state, address) = (u32::from(header.code), wait.address);
+        let wait = event.wait()?;
+        let header = event.header;
+        let index = self.index;
+        let state = u32::from(header.code);
+        let address = wait.address;
         if state == state::RUNNABLE {
             self.add(header.tid, header.time, Happening::Preempted { ns: wait.duration });
             return Some(());
         }
-        let (blocked, woken) =
-            (header.time.checked_sub(wait.duration)?, header.time.checked_sub(wait.runnable)?);
+        let blocked = header.time.checked_sub(wait.duration)?;
+        let woken = header.time.checked_sub(wait.runnable)?;
         let primitive = state::is_futex(state).then(|| {
             *self.primitives.entry((header.pid, address, wait.place)).or_insert_with(|| {
                 index.primitive(header.pid, address, wait.place, state == state::LOCK)

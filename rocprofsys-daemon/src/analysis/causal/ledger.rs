@@ -97,7 +97,9 @@ mod tests {
         #[test]
         fn credits_equal_the_time_that_a_faster_program_saves(steps in prop::collection::vec((0..4usize, 0..4usize, 0..1000u64, any::<bool>()), 0..60)) {
             const SPEEDUPS: [f64; 3] = [0.0, 0.25, 1.0];
-            let (mut ledger, mut real, mut faster) = (Ledger::<3>::new(4), [0u64; 4], [[0.0f64; 3]; 4]);
+            let mut ledger = Ledger::<3>::new(4);
+            let mut real = [0u64; 4];
+            let mut faster = [[0.0f64; 3]; 4];
             for (thread, other, work, in_candidate) in steps {
                 let saved = SPEEDUPS.map(|speedup| if in_candidate { speedup * work as f64 } else { 0.0 });
                 ledger.process(thread, saved);

@@ -4,6 +4,7 @@
 //! candidate is one [`replay`] of the script. The target is never paused or signalled.
 
 mod candidates;
+mod goal;
 mod history;
 mod ledger;
 mod replay;
@@ -11,7 +12,7 @@ mod script;
 
 use anyhow::Result;
 use candidates::{Candidate, Kind};
-use history::{Bond, Happening, History, MAX_STEPS};
+use history::{Bond, History, MAX_STEPS};
 use itertools::Itertools;
 use rayon::prelude::*;
 use replay::{Goal, Outcome, replay};
@@ -24,15 +25,15 @@ use super::index::Index;
 use super::primitive::{Primitive, polled};
 use crate::recording::Recording;
 use crate::refusal::refuse;
-use crate::text::{count, duration, some_of};
+use crate::text::count;
 
 const STEP: u32 = 5;
 const POINTS: usize = 20;
 /// Less than this for making a candidate take no time at all is within the noise.
 const NO_GAIN_PERCENT: f64 = 4.0;
-const MIN_VISITS: usize = 10;
 /// What a replay cannot know, such as caches and clock speeds: a share of the gain, and a floor.
-const MODEL_ERROR: (f64, f64) = (0.05, 0.03);
+const MODEL_ERROR_SHARE: f64 = 0.05;
+const MODEL_ERROR_FLOOR: f64 = 0.03;
 
 pub fn profile(recording: &Recording, request: &CausalRequest) -> Result<CausalProfile> {
     let index = &Index::new(recording);
@@ -45,7 +46,8 @@ pub fn profile(recording: &Recording, request: &CausalRequest) -> Result<CausalP
     let history = History::read(recording, index);
     if history.steps.len() >= MAX_STEPS {
         return Ok(without_figures(format!(
-            "The recording has over {MAX_STEPS} steps, more than a replay takes. Record for a few seconds, with --duration."
+            "The recording has over {MAX_STEPS} steps, more than a replay takes. Record for \
+             a few seconds, with --duration."
         )));
     }
     let script = write_script(index, &history);
@@ -56,10 +58,11 @@ pub fn profile(recording: &Recording, request: &CausalRequest) -> Result<CausalP
     if lost > 0 || index.lost(kind::SAMPLE) * 10 > script.samples.len() as u64 {
         let lost = count(lost + index.lost(kind::SAMPLE), "event");
         return Ok(without_figures(format!(
-            "The recording lacks {lost}, so it cannot be replayed. Record for less time, or raise session.ring or lower session.sample_hz."
+            "The recording lacks {lost}, so it cannot be replayed. Record for less time, or raise \
+             session.ring or lower session.sample_hz."
         )));
     }
-    let (goal, mut profile) = match find_goal(index, &history, request) {
+    let (goal, mut profile) = match goal::find(index, &history, request) {
         Ok(found) => found,
         Err(reason) => {
             return Ok(CausalProfile {
@@ -117,58 +120,6 @@ fn write_script(index: &Index, history: &History) -> Script {
     script::write(&history.steps, &cast)
 }
 
-/// What to measure, or why nothing can be.
-fn find_goal(
-    index: &Index,
-    history: &History,
-    request: &CausalRequest,
-) -> Result<(Goal, CausalProfile), String> {
-    let visits = history.steps.iter().filter_map(|step| match step.happening {
-        Happening::Visits { name } if !request.latency => Some(((name, true), step.time)),
-        Happening::Leaves { name } => Some(((name, false), step.time)),
-        _ => None,
-    });
-    let points = visits.into_group_map();
-    let asked_for = index
-        .origin
-        .progress
-        .first()
-        .filter(|_| request.progress.is_empty() && !request.latency)
-        .unwrap_or(&request.progress);
-    let eligible = points
-        .iter()
-        .filter(|((name, _), _)| asked_for.is_empty() || history.names[*name] == *asked_for);
-    let profile = |measure: &str, progress: &str, visits: usize, elapsed_ns| CausalProfile {
-        measure: measure.into(),
-        progress: progress.into(),
-        visits: visits as u64,
-        elapsed_ns,
-        ..Default::default()
-    };
-    match eligible.max_by_key(|((name, is_point), times)| (times.len() >= MIN_VISITS, *is_point, times.len(), *name)) {
-        Some((&(name, _), times)) if times.len() >= MIN_VISITS => {
-            let (goal, measure) = if request.latency { (Goal::Latency(name), "latency") } else { (Goal::Throughput(name), "throughput") };
-            Ok((goal, profile(measure, &history.names[name], times.len(), times[times.len() - 1] - times[0])))
-        }
-        _ if asked_for.is_empty() && !request.latency && index.origin.launched && index.threads.first().is_some_and(|main| main.ended != 0) => {
-            // The launcher held the program at first, which no speedup would change.
-            let elapsed_ns = index.threads[0].ended.saturating_sub(index.facts.released.max(index.origin.started));
-            Ok((Goal::EndToEnd { thread: 0, elapsed_ns }, profile("end_to_end", "", 1, elapsed_ns)))
-        }
-        Some((&(name, _), times)) => {
-            let (name, times, window) = (&history.names[name], count(times.len(), "time"), duration(index.duration()));
-            Err(format!("The window was too short: `{name}` was reached only {times} in {window}, and {MIN_VISITS} are needed. Record for longer."))
-        }
-        None if !asked_for.is_empty() => {
-            let others = points.keys().map(|(name, _)| format!("`{}`", history.names[*name])).sorted().collect_vec();
-            let advice = if others.is_empty() { "Choose one that the job calls for each unit of work.".into() } else { format!("These were: {}.", some_of(others, 8)) };
-            Err(format!("The progress point `{asked_for}` was never reached in {}. {advice}", duration(index.duration())))
-        }
-        None if request.latency => Err("The recording has no marker range whose latency could be predicted.".into()),
-        None => Err("The recording has no progress point. Record again with --progress and a function that is called once for each unit of work.".into()),
-    }
-}
-
 fn add_credits(
     index: &Index,
     script: &Script,
@@ -195,8 +146,8 @@ fn add_credits(
         name: thread.name.clone(),
         credit_ns: ledger.local(position)[0] as u64,
     };
-    (profile.credits, profile.total_delay_ns) =
-        (index.threads.iter().enumerate().map(credit).collect(), total_delay as u64);
+    profile.credits = index.threads.iter().enumerate().map(credit).collect();
+    profile.total_delay_ns = total_delay as u64;
     Ok(())
 }
 
@@ -215,8 +166,9 @@ fn describe(index: &Index, script: &Script, goal: Goal, candidate: &Candidate) -
     };
     let percent = |share: f64| (share * 1000.0).round() / 10.0;
     let point = |lane: usize| {
-        let (gain, most) = (bounded.gain[lane], unbounded.gain[lane].max(bounded.gain[lane]));
-        let margin = |gain: f64| gain * noise.hypot(MODEL_ERROR.0) + MODEL_ERROR.1;
+        let gain = bounded.gain[lane];
+        let most = unbounded.gain[lane].max(bounded.gain[lane]);
+        let margin = |gain: f64| gain * noise.hypot(MODEL_ERROR_SHARE) + MODEL_ERROR_FLOOR;
         // Only holds that made someone wait are seen, so a lock's gain may be up to its speedup.
         let high = if candidate.kind == Kind::Lock {
             (most * 2.0).min(speedups[lane]).max(most)

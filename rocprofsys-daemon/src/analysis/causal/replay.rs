@@ -1,5 +1,7 @@
 //! One candidate's run through the script, at every speedup at once.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 
 use super::history::Awaited;
@@ -46,25 +48,92 @@ struct Series<const N: usize> {
     ends: [(u64, Credit<N>); 2],
 }
 
-/// The candidate's share of the samples of each class, and of the threads that wait.
-fn shares(script: &Script, faster: &Faster) -> (Vec<f64>, f64) {
-    let (mut classes, mut waiting) = (vec![[0.0; 2]; script.classes], [0.0; 2]);
-    for operation in &script.operations {
-        if let Operation::Run { thread, class, samples, .. } = operation {
-            let found = [
-                faster.samples[samples.clone()].iter().filter(|&&inside| inside).count() as f64,
-                samples.len() as f64,
-            ];
-            for sum in [Some(&mut classes[*class]), script.waits[*thread].then_some(&mut waiting)]
-                .into_iter()
-                .flatten()
-            {
-                *sum = [sum[0] + found[0], sum[1] + found[1]];
+/// How many of some samples are in the candidate.
+#[derive(Clone, Copy, Default)]
+struct Hits {
+    inside: f64,
+    all: f64,
+}
+
+impl Hits {
+    fn of(samples: impl Iterator<Item = bool>) -> Self {
+        samples
+            .fold(Self::default(), |hits, inside| hits + Self { inside: inside.into(), all: 1.0 })
+    }
+
+    fn share(self) -> f64 {
+        self.inside / self.all.max(1.0)
+    }
+}
+
+impl std::ops::Add for Hits {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { inside: self.inside + other.inside, all: self.all + other.all }
+    }
+}
+
+/// How much of the running time is the candidate's.
+struct Shares<'a> {
+    faster: &'a Faster,
+    by_class: Vec<Hits>,
+    /// Of the threads that wait: their samples, and their part of all the running time.
+    waiting: Hits,
+    waiting_weight: f64,
+}
+
+impl<'a> Shares<'a> {
+    fn new(script: &Script, faster: &'a Faster) -> Self {
+        let threads = script.running_ns.iter().zip(&script.waits);
+        let waiting_ns: f64 = threads.filter(|(_, waits)| **waits).map(|(ns, _)| ns).sum();
+        let mut shares = Self {
+            faster,
+            by_class: vec![Hits::default(); script.classes],
+            waiting: Hits::default(),
+            waiting_weight: waiting_ns / script.running_ns.iter().sum::<f64>().max(1.0),
+        };
+        for operation in &script.operations {
+            if let Operation::Run { thread, class, ref samples, .. } = *operation {
+                let hits = shares.hits(samples);
+                shares.by_class[class] = shares.by_class[class] + hits;
+                if script.waits[thread] {
+                    shares.waiting = shares.waiting + hits;
+                }
             }
         }
+        shares
     }
-    let share = |[inside, all]: [f64; 2]| inside / all.max(1.0);
-    (classes.into_iter().map(share).collect(), share(waiting))
+
+    fn hits(&self, samples: &Range<usize>) -> Hits {
+        Hits::of(self.faster.samples[samples.clone()].iter().copied())
+    }
+
+    fn of_stretch(&self, class: usize, samples: &Range<usize>) -> f64 {
+        let prior =
+            Hits { inside: PRIOR_SAMPLES * self.by_class[class].share(), all: PRIOR_SAMPLES };
+        (self.hits(samples) + prior).share()
+    }
+
+    /// Of the work that a waiting thread with this share competes with. Threads that never wait do
+    /// not shrink; they do more.
+    fn of_crowd(&self, own: f64) -> f64 {
+        self.waiting_weight * self.waiting.share() + (1.0 - self.waiting_weight) * own
+    }
+}
+
+struct Replay<'a, const N: usize> {
+    script: &'a Script,
+    shares: Shares<'a>,
+    goal: Goal,
+    speedups: [f64; N],
+    bounded: bool,
+    ledger: Ledger<N>,
+    blame: Vec<f64>,
+    /// By thread.
+    series: FxHashMap<usize, Series<N>>,
+    latency_ns: i64,
+    latency_saved: [f64; N],
 }
 
 /// `bounded` takes every queue to be bounded, which gives the lower of the two readings.
@@ -76,87 +145,21 @@ pub fn replay<const N: usize>(
     bounded: bool,
     cpus: u32,
 ) -> Outcome<N> {
-    let (threads, (class_shares, waiting_share)) = (script.waits.len(), shares(script, faster));
-    let all_ns: f64 = script.running_ns.iter().sum();
-    let waiting_weight = script
-        .running_ns
-        .iter()
-        .zip(&script.waits)
-        .filter(|(_, waits)| **waits)
-        .map(|(ns, _)| ns)
-        .sum::<f64>()
-        / all_ns.max(1.0);
-    let (mut ledger, mut blame) = (Ledger::<N>::new(threads), vec![0.0; threads]);
-    let baseline = ledger.sync();
-    let mut series: FxHashMap<usize, Series<N>> = FxHashMap::default();
-    let (mut latency_saved, mut latency_ns) = ([0.0; N], 0i64);
-    for operation in &script.operations {
-        let mut limit =
-            |ledger: &mut Ledger<N>, thread: usize, by: usize, apply: &dyn Fn(&mut Ledger<N>)| {
-                let before = ledger.local(thread)[N - 1];
-                apply(ledger);
-                blame[by] += (before - ledger.local(thread)[N - 1]).max(0.0);
-            };
-        match *operation {
-            Operation::Run { thread, running_ns, runnable_ns, class, ref samples } => {
-                let inside =
-                    faster.samples[samples.clone()].iter().filter(|&&inside| inside).count() as f64;
-                let share = (inside + PRIOR_SAMPLES * class_shares[class])
-                    / (samples.len() as f64 + PRIOR_SAMPLES);
-                // On too few CPUs a thread gains as the work around it shrinks, by at most the time
-                // that it stood in the queue. Threads that never wait do not shrink; they do more.
-                let crowd = if script.waits[thread] {
-                    waiting_weight * waiting_share + (1.0 - waiting_weight) * share
-                } else {
-                    share
-                };
-                let (own_ns, crowded_ns) = (share * running_ns, crowd * (running_ns + runnable_ns));
-                let shared_ns = (crowded_ns - own_ns).max(0.0);
-                if own_ns + shared_ns > 0.0 {
-                    ledger.process(
-                        thread,
-                        speedups.map(|speedup| {
-                            speedup * own_ns + (speedup * shared_ns).min(runnable_ns)
-                        }),
-                    );
-                }
-            }
-            Operation::Await { thread, awaited, ns } if faster.awaited == Some(awaited) => {
-                ledger.process(thread, speedups.map(|speedup| speedup * ns))
-            }
-            Operation::Inherit { child, parent } => ledger.inherit(child, parent),
-            Operation::Block { thread, time } => ledger.preblock(thread, time),
-            Operation::Wake { thread, waker, time } => {
-                limit(&mut ledger, thread, waker.unwrap_or(thread), &|ledger| {
-                    ledger.postblock(thread, waker, time)
-                })
-            }
-            Operation::Poll { thread, peer, ns } => {
-                limit(&mut ledger, thread, peer, &|ledger| ledger.credit(thread, peer, ns))
-            }
-            Operation::HoldBack { thread, by, lead_ns, certain } if certain || bounded => {
-                limit(&mut ledger, thread, by, &|ledger| ledger.hold_back(thread, by, lead_ns))
-            }
-            Operation::Visit { thread, name, time } | Operation::Leave { thread, name, time }
-                if goal == Goal::Throughput(name) =>
-            {
-                let visit = (time, ledger.local(thread));
-                let own = series.entry(thread).or_insert(Series { visits: 0.0, ends: [visit; 2] });
-                (own.visits, own.ends[1]) = (own.visits + 1.0, visit);
-            }
-            Operation::Enter { thread, name, time } | Operation::Leave { thread, name, time }
-                if goal == Goal::Latency(name) =>
-            {
-                let sign = if matches!(operation, Operation::Leave { .. }) { 1 } else { -1 };
-                latency_ns = latency_ns.wrapping_add((time as i64).wrapping_mul(sign));
-                latency_saved
-                    .iter_mut()
-                    .zip(ledger.local(thread))
-                    .for_each(|(sum, credit)| *sum += sign as f64 * credit);
-            }
-            _ => {}
-        }
-    }
+    let mut replay = Replay {
+        script,
+        shares: Shares::new(script, faster),
+        goal,
+        speedups,
+        bounded,
+        ledger: Ledger::new(script.waits.len()),
+        blame: vec![0.0; script.waits.len()],
+        series: FxHashMap::default(),
+        latency_ns: 0,
+        latency_saved: [0.0; N],
+    };
+    let baseline = replay.ledger.sync();
+    script.operations.iter().for_each(|operation| replay.apply(operation));
+    let Replay { ledger, blame, series, latency_ns, latency_saved, .. } = replay;
     let (gain, window_ns) = match goal {
         Goal::Throughput(_) => (throughput_gain(series.into_values().collect()), script.elapsed_ns),
         Goal::Latency(_) => (latency_saved.map(|saved| saved / latency_ns.max(1) as f64), 0),
@@ -164,24 +167,10 @@ pub fn replay<const N: usize>(
             (ledger.local(thread).map(|saved| saved / elapsed_ns.max(1) as f64), elapsed_ns)
         }
     };
-    // However it is ordered, the work that is left must fit on the CPUs.
-    let is_work = |(sample, _): &(&super::script::Sample, &bool)| {
-        script.waits[sample.thread] && sample.activity == Activity::Work
+    let cap = match window_ns == 0 || matches!(faster.awaited, Some(Awaited::Lock(..))) {
+        true => [1.0; N],
+        false => cpu_cap(script, faster, speedups, f64::from(cpus) * window_ns as f64),
     };
-    let work = script
-        .samples
-        .iter()
-        .zip(&faster.samples)
-        .filter(is_work)
-        .fold([0.0; 2], |[all, inside], (_, &is)| [all + 1.0, inside + f64::from(u8::from(is))]);
-    let load = (all_ns * work[0]
-        / script.samples.len().max(1) as f64
-        / (f64::from(cpus) * window_ns as f64))
-        .min(1.0);
-    let has_cap = window_ns > 0 && !matches!(faster.awaited, Some(Awaited::Lock(..)));
-    let cap = speedups.map(|speedup| {
-        if has_cap { 1.0 - load * (1.0 - speedup * work[1] / work[0].max(1.0)) } else { 1.0 }
-    });
     Outcome {
         gain: std::array::from_fn(|lane| gain[lane].min(cap[lane]).clamp(0.0, 1.0)),
         out_of_cpus: cap[N - 1] < gain[N - 1],
@@ -189,6 +178,88 @@ pub fn replay<const N: usize>(
         ledger,
         blame,
     }
+}
+
+impl<const N: usize> Replay<'_, N> {
+    fn apply(&mut self, operation: &Operation) {
+        match *operation {
+            Operation::Run { thread, running_ns, runnable_ns, class, ref samples } => {
+                self.run(thread, self.shares.of_stretch(class, samples), running_ns, runnable_ns);
+            }
+            Operation::Await { thread, awaited, ns }
+                if self.shares.faster.awaited == Some(awaited) =>
+            {
+                self.ledger.process(thread, self.speedups.map(|speedup| speedup * ns));
+            }
+            Operation::Inherit { child, parent } => self.ledger.inherit(child, parent),
+            Operation::Block { thread, time } => self.ledger.preblock(thread, time),
+            Operation::Wake { thread, waker, time } => {
+                let by = waker.unwrap_or(thread);
+                self.limit(thread, by, |ledger| ledger.postblock(thread, waker, time));
+            }
+            Operation::Poll { thread, peer, ns } => {
+                self.limit(thread, peer, |ledger| ledger.credit(thread, peer, ns));
+            }
+            Operation::HoldBack { thread, by, lead_ns, certain } if certain || self.bounded => {
+                self.limit(thread, by, |ledger| ledger.hold_back(thread, by, lead_ns));
+            }
+            Operation::Visit { thread, name, time } | Operation::Leave { thread, name, time }
+                if self.goal == Goal::Throughput(name) =>
+            {
+                let visit = (time, self.ledger.local(thread));
+                let own =
+                    self.series.entry(thread).or_insert(Series { visits: 0.0, ends: [visit; 2] });
+                own.visits += 1.0;
+                own.ends[1] = visit;
+            }
+            Operation::Enter { thread, name, time } | Operation::Leave { thread, name, time }
+                if self.goal == Goal::Latency(name) =>
+            {
+                let sign = if matches!(operation, Operation::Leave { .. }) { 1 } else { -1 };
+                self.latency_ns = self.latency_ns.wrapping_add((time as i64).wrapping_mul(sign));
+                for (saved, credit) in self.latency_saved.iter_mut().zip(self.ledger.local(thread))
+                {
+                    *saved += sign as f64 * credit;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// On too few CPUs a thread also gains as the work around it shrinks, by at most the time that
+    /// it stood in the queue.
+    fn run(&mut self, thread: usize, share: f64, running_ns: f64, runnable_ns: f64) {
+        let crowd = if self.script.waits[thread] { self.shares.of_crowd(share) } else { share };
+        let own_ns = share * running_ns;
+        let shared_ns = (crowd * (running_ns + runnable_ns) - own_ns).max(0.0);
+        if own_ns + shared_ns > 0.0 {
+            let saved = |speedup: f64| speedup * own_ns + (speedup * shared_ns).min(runnable_ns);
+            self.ledger.process(thread, self.speedups.map(saved));
+        }
+    }
+
+    /// Blames `by` for any credit that the change takes from the thread.
+    fn limit(&mut self, thread: usize, by: usize, change: impl FnOnce(&mut Ledger<N>)) {
+        let before = self.ledger.local(thread)[N - 1];
+        change(&mut self.ledger);
+        self.blame[by] += (before - self.ledger.local(thread)[N - 1]).max(0.0);
+    }
+}
+
+/// The most that can be gained: however it is ordered, the work that is left must fit on the CPUs.
+fn cpu_cap<const N: usize>(
+    script: &Script,
+    faster: &Faster,
+    speedups: [f64; N],
+    available_ns: f64,
+) -> [f64; N] {
+    let samples = script.samples.iter().zip(&faster.samples);
+    let work =
+        samples.filter(|(own, _)| script.waits[own.thread] && own.activity == Activity::Work);
+    let work = Hits::of(work.map(|(_, &inside)| inside));
+    let sample_ns = script.running_ns.iter().sum::<f64>() / script.samples.len().max(1) as f64;
+    let load = (work.all * sample_ns / available_ns).min(1.0);
+    speedups.map(|speedup| 1.0 - load * (1.0 - speedup * work.share()))
 }
 
 /// Threads that visit throughout each have their own rate. Short-lived ones make one series.
@@ -241,7 +312,8 @@ mod tests {
                     );
                 }
             }
-            let (blocked, end) = (start + 80 * UNIT, start + 100 * UNIT);
+            let blocked = start + 80 * UNIT;
+            let end = start + 100 * UNIT;
             if let Some(bond) = bond {
                 add(blocked, 1, Happening::Blocks { address: 8 });
                 add(

@@ -101,8 +101,22 @@ pub struct Script {
     pub elapsed_ns: u64,
 }
 
-/// What begins or ends a stretch: the kind of step, and its futex or marker.
-type Edge = (u8, u64);
+/// What begins or ends a stretch, with its futex or marker.
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+enum Edge {
+    Starts,
+    Spawns,
+    Blocks(u64),
+    Wakes(u64),
+    WakesAnother(u64),
+    Joins,
+    Visits(usize),
+    Enters(usize),
+    Leaves(usize),
+    Polls,
+    IsPolledFor,
+    Exits,
+}
 
 #[derive(Clone, Default)]
 struct Cursor {
@@ -152,9 +166,10 @@ pub fn write(steps: &[Step], cast: &Cast) -> Script {
         on_cpu: Vec::new(),
     };
     for step in steps {
-        let polls = matches!(step.happening, Happening::Sample { stack } if matches!((cast.activity)(stack), Activity::Polling(_)));
-        writer.cursors[step.thread].takes_part |=
-            polls || matches!(step.happening, Happening::Visits { .. });
+        writer.cursors[step.thread].takes_part |= match step.happening {
+            Happening::Sample { stack } => matches!((cast.activity)(stack), Activity::Polling(_)),
+            happening => matches!(happening, Happening::Visits { .. }),
+        };
     }
     let mut released = FxHashMap::default();
     for (position, step) in steps.iter().enumerate() {
@@ -181,15 +196,14 @@ impl Writer<'_> {
         let Some((since, opening)) = cursor.since else { return };
         cursor.since = Some((time, edge));
         let elapsed = time.saturating_sub(since);
-        let (runnable, next, first) = (
-            std::mem::take(&mut cursor.runnable_ns).min(elapsed),
-            self.classes.len(),
-            self.script.samples.len(),
-        );
+        let runnable = std::mem::take(&mut cursor.runnable_ns).min(elapsed);
+        let next = self.classes.len();
+        let first = self.script.samples.len();
         let class =
             *self.classes.entry((self.cast.routines[thread], opening, edge)).or_insert(next);
         self.script.samples.append(&mut cursor.samples);
-        let (running_ns, samples) = ((elapsed - runnable) as f64, first..self.script.samples.len());
+        let running_ns = (elapsed - runnable) as f64;
+        let samples = first..self.script.samples.len();
         self.script.running_ns[thread] += running_ns;
         self.push(Operation::Run {
             thread,
@@ -203,8 +217,9 @@ impl Writer<'_> {
     /// A barrier opens at the latest virtual arrival, so every sleeper first holds the waker back.
     /// Gives the time of the last wake-up of this release.
     fn meet(&mut self, waker: usize, following: &[Step]) -> u64 {
-        let (mut last, mut met) = (following[0].time, Vec::new());
-        self.cut(waker, last, (0, 0));
+        let mut last = following[0].time;
+        let mut met = Vec::new();
+        self.cut(waker, last, Edge::WakesAnother(0));
         for step in following {
             if step.time > last + SAME_RELEASE_NS {
                 break;
@@ -233,18 +248,19 @@ impl Writer<'_> {
         match happening {
             Happening::Starts { parent } => {
                 if let Some(parent) = parent {
-                    self.cut(parent, time, (1, 0));
+                    self.cut(parent, time, Edge::Spawns);
                     self.reap(parent, time);
                     self.push(Operation::Inherit { child: thread, parent });
                 }
-                (self.cursors[thread].since, self.cursors[thread].parent) =
-                    (Some((time, (2, 0))), parent);
+                self.cursors[thread].since = Some((time, Edge::Starts));
+                self.cursors[thread].parent = parent;
             }
             Happening::Sample { stack } => self.sample(thread, time, stack),
             Happening::Preempted { ns } => self.cursors[thread].runnable_ns += ns,
             Happening::Blocks { address } => {
-                self.cut(thread, time, (3, address));
-                (self.cursors[thread].since, self.script.waits[thread]) = (None, true);
+                self.cut(thread, time, Edge::Blocks(address));
+                self.cursors[thread].since = None;
+                self.script.waits[thread] = true;
                 self.push(Operation::Block { thread, time });
             }
             Happening::Wakes { blocked, runnable_ns, waker, bond, awaited, address } => {
@@ -257,46 +273,49 @@ impl Writer<'_> {
                 }
                 self.push(Operation::Wake { thread, waker, time });
                 let cursor = &mut self.cursors[thread];
-                (cursor.since, cursor.runnable_ns) = (Some((time, (4, address))), runnable_ns);
+                cursor.since = Some((time, Edge::Wakes(address)));
+                cursor.runnable_ns = runnable_ns;
                 cursor.locks.extend(
                     matches!(awaited, Awaited::Lock(..)).then_some((awaited, (time, true))),
                 );
                 cursor.unreaped.retain(|&(child, _)| Some(child) != waker);
             }
             Happening::Joins { other } => {
-                self.cut(thread, time, (5, 0));
+                self.cut(thread, time, Edge::Joins);
                 let lead_ns =
                     self.cursors[other].exited.map_or(0, |exit| time.saturating_sub(exit)) as f64;
                 self.push(Operation::HoldBack { thread, by: other, lead_ns, certain: true });
             }
             Happening::Visits { name } => {
-                self.cut(thread, time, (6, name as u64));
+                self.cut(thread, time, Edge::Visits(name));
                 self.reap(thread, time);
                 self.push(Operation::Visit { thread, name, time });
             }
             Happening::Enters { name } => {
-                self.cut(thread, time, (7, name as u64));
+                self.cut(thread, time, Edge::Enters(name));
                 self.cursors[thread].ranges.push(name);
                 self.push(Operation::Enter { thread, name, time });
             }
             Happening::Leaves { name } => {
-                self.cut(thread, time, (8, name as u64));
+                self.cut(thread, time, Edge::Leaves(name));
                 self.cursors[thread].ranges.pop_if(|innermost| *innermost == name);
                 self.push(Operation::Leave { thread, name, time });
             }
-            Happening::Exits => {
-                self.cut(thread, time, (9, 0));
-                self.reap(thread, time);
-                let cursor = &mut self.cursors[thread];
-                (cursor.since, cursor.exited) = (None, Some(time));
-                if let Some(parent) = cursor.parent {
-                    // Its parent's next child takes its place, which is as good as waiting.
-                    self.script.waits[thread] = true;
-                    self.cursors[parent]
-                        .unreaped
-                        .extend(self.cast.is_process[thread].then_some((thread, time)));
-                }
-            }
+            Happening::Exits => self.exit(thread, time),
+        }
+    }
+
+    fn exit(&mut self, thread: usize, time: u64) {
+        self.cut(thread, time, Edge::Exits);
+        self.reap(thread, time);
+        let cursor = &mut self.cursors[thread];
+        cursor.since = None;
+        cursor.exited = Some(time);
+        let Some(parent) = cursor.parent else { return };
+        // Its parent's next child takes its place, which is as good as waiting.
+        self.script.waits[thread] = true;
+        if self.cast.is_process[thread] {
+            self.cursors[parent].unreaped.push((thread, time));
         }
     }
 
@@ -309,7 +328,7 @@ impl Writer<'_> {
         awaited: Awaited,
         address: u64,
     ) {
-        self.cut(waker, sleep.end, (0, address));
+        self.cut(waker, sleep.end, Edge::WakesAnother(address));
         self.script.waits[waker] |= bond != Bond::OneWay;
         if let Awaited::Lock(..) = awaited {
             // It has held the lock since it last woke for it, or at least since the sleeper came.
@@ -343,7 +362,8 @@ impl Writer<'_> {
 
     /// A polling sample is one period of waiting, for the threads that were working at the time.
     fn sample(&mut self, thread: usize, time: u64, stack: u32) {
-        let (activity, period) = ((self.cast.activity)(stack), self.cast.sample_period_ns);
+        let activity = (self.cast.activity)(stack);
+        let period = self.cast.sample_period_ns;
         let cursor = &mut self.cursors[thread];
         cursor.samples.push(Sample {
             thread,
@@ -370,10 +390,10 @@ impl Writer<'_> {
                 .iter()
                 .filter(is_working)
                 .partition(|&&other| self.cursors[other].takes_part);
-            self.cut(thread, time, (10, 0));
+            self.cut(thread, time, Edge::Polls);
             let mut ns = period as f64;
             for peer in if known.is_empty() { others } else { known } {
-                self.cut(peer, time, (11, 0));
+                self.cut(peer, time, Edge::IsPolledFor);
                 self.push(Operation::Poll { thread, peer, ns: std::mem::take(&mut ns) });
                 if bond != Bond::OneWay {
                     self.push(Operation::HoldBack {

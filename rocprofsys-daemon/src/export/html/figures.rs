@@ -1,12 +1,14 @@
 //! The page's drawings: flame graphs, the wait-for graph and causal curves.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use itertools::Itertools;
 use maud::{Markup, html};
 use rocprofsys_proto::{Candidate, CurvePoint, Lock, StackShare};
 
-use crate::text::{duration, share};
+use crate::analysis::locks::name_or_address;
+use crate::text::{duration, printable, share};
 
 /// A narrower frame could not be read, or even pointed at.
 const NARROWEST_PERCENT: f64 = 0.5;
@@ -26,19 +28,28 @@ fn frames(shares: Vec<&StackShare>, depth: usize, parent_ns: u64, total_ns: u64)
     });
     let visible = weighed
         .filter(|(ns, ..)| share(*ns, total_ns) >= NARROWEST_PERCENT)
-        .sorted_by_key(|(ns, name, _)| (!*ns, *name));
+        .sorted_by_key(|(ns, name, _)| (Reverse(*ns), *name));
     html! {
         div.row {
             @for (ns, name, shares) in visible {
                 @let source = shares[0].sources.iter().rev().nth(depth).map_or("", String::as_str);
-                @let hue = name.bytes().fold(0u32, |hash, byte| (hash * 31 + u32::from(byte)) % 45);
-                div style={ "width:" (format!("{:.2}", share(ns, parent_ns))) "%" } {
-                    div.name style={ "--hue:" (hue) } title={ (name) " " (source) "\n" (duration(ns)) (format!(" ({:.1}%)", share(ns, total_ns))) } { (name) }
+                @let tip = format!("{name} {source}\n{} ({:.1}%)", duration(ns), share(ns, total_ns));
+                div style=(width(share(ns, parent_ns))) {
+                    div.name style={ "--hue:" (hue(name)) } title=(tip) { (name) }
                     (frames(shares, depth + 1, ns, total_ns))
                 }
             }
         }
     }
+}
+
+pub fn width(percent: f64) -> String {
+    format!("width:{percent:.2}%")
+}
+
+/// From red to yellow, and the same for a function wherever it stands.
+fn hue(name: &str) -> u32 {
+    name.bytes().fold(0, |hash, byte| (hash * 31 + u32::from(byte)) % 45)
 }
 
 /// A thread, the lock that it is still waiting for, and the thread that holds that.
@@ -59,17 +70,25 @@ pub fn wait_for_graph(edges: &[Edge], label: impl Fn(u32) -> String) -> Markup {
     let middle: HashMap<_, _> =
         threads.iter().enumerate().map(|(row, &tid)| (tid, row * ROW + ROW / 2)).collect();
     html! {
-        svg role="img" aria-label="Which thread waits for which" width="760" height=(threads.len() * ROW) {
-            marker #head viewBox="0 0 8 8" refX="8" refY="4" markerWidth="6" markerHeight="6" orient="auto" { path.head d="M0 0L8 4L0 8z" {} }
+        svg role="img" aria-label="Which thread waits for which"
+            width="760" height=(threads.len() * ROW) {
+            marker #head viewBox="0 0 8 8" refX="8" refY="4"
+                markerWidth="6" markerHeight="6" orient="auto" {
+                path.head d="M0 0L8 4L0 8z" {}
+            }
             @for &tid in &threads {
-                @let lock = edges.iter().find(|edge| edge.waiter == tid).map(|edge| super::lock_name(edge.lock));
+                @let wait = edges.iter().find(|edge| edge.waiter == tid);
                 rect.box x="1" y=(middle[&tid] - 14) width=(RIGHT - 1) height="28" rx="4" {}
-                text x="10" y=(middle[&tid] + 4) { (label(tid)) @if let Some(lock) = lock { " waits for " (lock) } }
+                text x="10" y=(middle[&tid] + 4) {
+                    (label(tid))
+                    @if let Some(wait) = wait { " waits for " (printable(name_or_address(wait.lock))) }
+                }
             }
             @for edge in &edges {
                 @let (from, to) = (middle[&edge.waiter] + 5, middle[&edge.holder] - 5);
                 @let bulge = RIGHT + (30 + from.abs_diff(to) / 2).min(230);
-                path.edge marker-end="url(#head)" d=(format!("M{RIGHT} {from}C{bulge} {from} {bulge} {to} {RIGHT} {to}")) {}
+                path.edge marker-end="url(#head)"
+                    d=(format!("M{RIGHT} {from}C{bulge} {from} {bulge} {to} {RIGHT} {to}")) {}
             }
         }
     }
@@ -86,11 +105,12 @@ pub fn curve(candidate: &Candidate, top: f64) -> Markup {
         .map(|point| at(point, point.high))
         .chain(points.iter().rev().map(|point| at(point, point.low)))
         .join(" ");
+    let line = points.iter().map(|point| at(point, point.program_speedup)).join(" ");
     html! {
         svg role="img" aria-label="The job's gain against this speedup" viewBox="0 0 244 130" {
             path.axis d="M36 10V110H236" {}
             polygon.band points=(band) {}
-            polyline.curve points=(points.iter().map(|point| at(point, point.program_speedup)).join(" ")) {}
+            polyline.curve points=(line) {}
             text x="32" y="16" text-anchor="end" { (format!("{top:.0}%")) }
             text x="32" y="114" text-anchor="end" { "0" }
             text x="236" y="126" text-anchor="end" { "speedup, to 100%" }

@@ -1,9 +1,10 @@
 //! Causal curves, each as a small plot.
 
-use itertools::Itertools;
-use rocprofsys_proto::{Candidate, CausalProfile};
+use std::cmp::Reverse;
 
-use super::{Page, row};
+use rocprofsys_proto::{Candidate, CausalProfile, CurvePoint};
+
+use super::{Page, optional, row};
 use crate::text::{count, duration, shortened, some_of};
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -24,38 +25,15 @@ pub fn causal(profile: &CausalProfile) -> String {
     }
     page.line(measure(profile));
     page.bullets("Findings", advice(profile));
-    let top = profile
-        .candidates
-        .iter()
-        .filter_map(|candidate| candidate.curve.last())
-        .map(|point| point.program_speedup)
-        .fold(1.0, f64::max);
+    let ends = profile.candidates.iter().filter_map(|candidate| candidate.curve.last());
+    let top = ends.map(|point| point.program_speedup).fold(1.0, f64::max);
     let rows = profile.candidates.iter().map(|candidate| {
-        let plot: String = candidate
-            .curve
-            .iter()
-            .map(|point| BARS[(point.program_speedup / top * 8.0).round().clamp(0.0, 8.0) as usize])
-            .collect();
-        let gains = QUOTED.map(|step| {
-            candidate
-                .curve
-                .get(step)
-                .map(|point| {
-                    format!(
-                        "{:.0} ({:.0}-{:.0})",
-                        point.program_speedup,
-                        point.low.max(0.0),
-                        point.high
-                    )
-                })
-                .unwrap_or_default()
-        });
-        [
-            row![shortened(&candidate.name, 40), candidate.kind],
-            gains.into(),
-            row![format!("|{plot}|"), flattening(candidate)],
-        ]
-        .concat()
+        let bar = |point: &CurvePoint| {
+            BARS[(point.program_speedup / top * 8.0).round().clamp(0.0, 8.0) as usize]
+        };
+        let plot = format!("|{}|", String::from_iter(candidate.curve.iter().map(bar)));
+        let [a, b, c] = QUOTED.map(|step| optional(candidate.curve.get(step), gain_and_bounds));
+        row![shortened(&candidate.name, 40), candidate.kind, a, b, c, plot, flattening(candidate)]
     });
     let heading = "Time saved by the job, in percent with its bounds, if this took less time by";
     page.table(heading, &["candidate", "kind", ">10%", ">30%", ">60%", "0 to 100%", ""], rows);
@@ -68,6 +46,10 @@ pub fn causal(profile: &CausalProfile) -> String {
             .map(|credit| row![credit.tid, credit.name, duration(credit.credit_ns)]),
     );
     page.text
+}
+
+fn gain_and_bounds(point: &CurvePoint) -> String {
+    format!("{:.0} ({:.0}-{:.0})", point.program_speedup, point.low.max(0.0), point.high)
 }
 
 pub fn measure(profile: &CausalProfile) -> String {
@@ -99,41 +81,37 @@ pub fn flattening(candidate: &Candidate) -> String {
 pub fn advice(profile: &CausalProfile) -> Vec<String> {
     let (gainful, futile): (Vec<_>, Vec<_>) =
         profile.candidates.iter().partition(|candidate| candidate.flattens_at != Some(0));
-    // In a stripped program, a named function that gains almost as much is the better advice.
-    let is_named = |candidate: &Candidate| !candidate.name.contains("+0x");
     let gain = |candidate: &Candidate| {
         candidate.curve.get(QUOTED[1]).map_or(0.0, |point| point.program_speedup)
     };
+    // In a stripped program, a named function that gains almost as much is the better advice.
     let named =
         gainful.iter().find(|other| is_named(other) && gain(other) >= gain(gainful[0]) * 0.9);
-    let best = named.or(gainful.first()).and_then(|best| {
-        let point = best.curve.get(QUOTED[1])?;
-        let change = if best.kind == "lock" {
-            format!("Hold `{}` 30% less", best.name)
-        } else {
-            format!("Make `{}` 30% faster", best.name)
-        };
-        let ending = Some(flattening(best))
-            .filter(|text| !text.is_empty())
-            .map(|text| format!(" The gain is {text}."))
-            .unwrap_or_default();
-        Some(format!(
-            "{change} and the job gains {:.0}% ({:.0} to {:.0}).{ending}",
-            point.program_speedup,
-            point.low.max(0.0),
-            point.high
-        ))
-    });
-    let futile = futile
-        .iter()
-        .filter(|candidate| candidate.kind == "function" && is_named(candidate))
-        .sorted_by_key(|candidate| !candidate.samples)
-        .map(|candidate| format!("`{}`", candidate.name))
-        .collect_vec();
-    best.into_iter()
-        .chain(
-            (!futile.is_empty())
-                .then(|| format!("Making {} faster gains nothing.", some_of(futile, 3))),
-        )
-        .collect()
+    let best = named.or(gainful.first()).and_then(|best| recommendation(best));
+    best.into_iter().chain(warning(futile)).collect()
+}
+
+fn is_named(candidate: &Candidate) -> bool {
+    !candidate.name.contains("+0x")
+}
+
+fn recommendation(best: &Candidate) -> Option<String> {
+    let &CurvePoint { speedup, program_speedup: gain, low, high } = best.curve.get(QUOTED[1])?;
+    let change = match best.kind.as_str() {
+        "lock" => format!("Hold `{}` {speedup}% less", best.name),
+        _ => format!("Make `{}` {speedup}% faster", best.name),
+    };
+    let ending = best.flattens_at.map(|_| format!(" The gain is {}.", flattening(best)));
+    Some(format!(
+        "{change} and the job gains {gain:.0}% ({:.0} to {high:.0}).{}",
+        low.max(0.0),
+        ending.unwrap_or_default()
+    ))
+}
+
+fn warning(mut futile: Vec<&Candidate>) -> Option<String> {
+    futile.retain(|candidate| candidate.kind == "function" && is_named(candidate));
+    futile.sort_by_key(|candidate| Reverse(candidate.samples));
+    let names = some_of(futile.iter().map(|candidate| format!("`{}`", candidate.name)), 3);
+    (!futile.is_empty()).then(|| format!("Making {names} faster gains nothing."))
 }

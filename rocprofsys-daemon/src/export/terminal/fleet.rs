@@ -16,15 +16,13 @@ pub fn fleet(
 ) -> String {
     let mut page = Page::default();
     page.line(format!("{} answered, {} did not", count(answers.len(), "host"), silent.len()));
-    findings.into_iter().for_each(|findings| {
-        page.findings(findings, "None: the ranks are alike, and no host found anything.")
-    });
+    if let Some(findings) = findings {
+        page.findings(findings, "None: the ranks are alike, and no host found anything.");
+    }
     for (group, example) in groups.iter().filter_map(|group| Some((group, group.example.as_ref()?)))
     {
-        let (numbers, hosts) = (
-            ranges(group.ranks.iter().map(|id| id.rank)),
-            some_of(group.ranks.iter().map(|id| &id.host).unique(), 4),
-        );
+        let numbers = ranges(group.ranks.iter().map(|id| id.rank));
+        let hosts = some_of(group.ranks.iter().map(|id| &id.host).unique(), 4);
         page.heading(&format!("{} ({numbers}) on {hosts}", count(group.ranks.len(), "rank")));
         page.line(format!("  {}", activity(example)));
         stacks(&mut page, example);

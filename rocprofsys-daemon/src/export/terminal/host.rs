@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use itertools::Itertools;
-use rocprofsys_proto::{Agents, Checkup, Domains, GpuUse, SessionList, Status};
+use rocprofsys_proto::{Agent, Agents, Checkup, Domains, GpuUse, PcSampling, SessionList, Status};
 
 use super::{Page, optional, row};
 use crate::text::{bytes, count, duration, ranges};
@@ -43,11 +43,9 @@ pub fn status(status: &Status) -> String {
         "rocprofsysd {} on {}, pid {}, up {uptime}",
         status.version, status.host, status.pid
     ));
-    let (running, stored, cap) = (
-        count(status.running_sessions, "session"),
-        bytes(status.stored_bytes),
-        bytes(status.user_cap_bytes),
-    );
+    let running = count(status.running_sessions, "session");
+    let stored = bytes(status.stored_bytes);
+    let cap = bytes(status.user_cap_bytes);
     page.line(format!(
         "{running} running; {stored} of recordings, with a cap of {cap} for each user"
     ));
@@ -109,17 +107,6 @@ pub fn agents(found: &Agents) -> String {
     let mut page = page();
     let number = |value: Option<u32>| optional(value, |value| value.to_string());
     let rows = found.agents.iter().map(|agent| {
-        let links = agent
-            .links
-            .iter()
-            .into_group_map_by(|link| &link.r#type)
-            .into_iter()
-            .sorted_by_key(|(kind, _)| *kind);
-        let links = links
-            .map(|(kind, links)| {
-                format!("{kind} {}", ranges(links.iter().map(|link| link.to).sorted().dedup()))
-            })
-            .join("; ");
         let [address, uuid] =
             [&agent.pci_address, &agent.uuid].map(|text| optional(text.clone(), |text| text));
         row![
@@ -131,7 +118,7 @@ pub fn agents(found: &Agents) -> String {
             number(agent.numa_node),
             address,
             uuid,
-            links
+            links(agent)
         ]
     });
     let heading = if found.source == "kfd" {
@@ -150,33 +137,40 @@ pub fn agents(found: &Agents) -> String {
         &["PCI", "agents"],
         partitioned.map(|device| row![device.pci_address, ranges(device.agents.iter().copied())]),
     );
-    let loads = found
-        .agents
-        .iter()
-        .filter(|agent| agent.busy_percent.or(agent.vram_used_bytes).is_some())
-        .map(|agent| {
-            let power = optional(agent.power_microwatts, |microwatts| {
-                format!("{} W", microwatts / 1_000_000)
-            });
-            let temperature =
-                optional(agent.temperature_millicelsius, |millis| format!("{} C", millis / 1000));
-            row![
-                agent.id,
-                optional(agent.busy_percent, |busy| format!("{busy}%")),
-                optional(agent.vram_used_bytes, bytes),
-                power,
-                temperature
-            ]
-        });
-    page.table("Load", &[">id", ">busy", ">VRAM used", ">power", ">temperature"], loads);
+    load(&mut page, &found.agents);
     gpu_use(&mut page, found.agents.iter().flat_map(|agent| &agent.processes));
     if let Some(sampling) = found.agents.iter().flat_map(|agent| &agent.pc_sampling).next() {
-        let (method, unit, least, most) =
-            (&sampling.method, &sampling.unit, sampling.min_interval, sampling.max_interval);
-        page.heading(&format!("PC sampling on each GPU (a default, not probed): {method}, by {unit}, interval {least} to {most}."));
+        let PcSampling { method, unit, min_interval, max_interval, .. } = sampling;
+        page.heading(&format!(
+            "PC sampling on each GPU (a default, not probed): {method}, by {unit}, interval \
+             {min_interval} to {max_interval}."
+        ));
     }
     page.bullets("Not measured", &found.not_measured);
     page.text
+}
+
+fn links(agent: &Agent) -> String {
+    let by_kind = agent.links.iter().map(|link| (&link.r#type, link.to)).into_group_map();
+    let describe = |(kind, peers): (_, Vec<u32>)| {
+        format!("{kind} {}", ranges(peers.into_iter().sorted().dedup()))
+    };
+    by_kind.into_iter().sorted().map(describe).join("; ")
+}
+
+fn load(page: &mut Page, agents: &[Agent]) {
+    let measured =
+        agents.iter().filter(|agent| agent.busy_percent.or(agent.vram_used_bytes).is_some());
+    let rows = measured.map(|agent| {
+        row![
+            agent.id,
+            optional(agent.busy_percent, |busy| format!("{busy}%")),
+            optional(agent.vram_used_bytes, bytes),
+            optional(agent.power_microwatts, |micros| format!("{} W", micros / 1_000_000)),
+            optional(agent.temperature_millicelsius, |millis| format!("{} C", millis / 1000))
+        ]
+    });
+    page.table("Load", &[">id", ">busy", ">VRAM used", ">power", ">temperature"], rows);
 }
 
 pub fn gpu_use<'a>(page: &mut Page, uses: impl Iterator<Item = &'a GpuUse>) {

@@ -75,7 +75,8 @@ impl Page {
         columns: &[&str],
         rows: impl IntoIterator<Item = Vec<String>>,
     ) {
-        let (mut table, mut rows) = (comfy_table::Table::new(), rows.into_iter());
+        let mut table = comfy_table::Table::new();
+        let mut rows = rows.into_iter();
         table
             .load_style(presets::NOTHING)
             .set_header(columns.iter().map(|name| name.trim_start_matches('>')));
@@ -112,7 +113,8 @@ pub fn event_line(event: &Event) -> String {
     let result = event.result.as_ref().map(|result| format!(" = {result}")).unwrap_or_default();
     let took = event.duration_ns.map(|ns| format!("  [{}]", duration(ns))).unwrap_or_default();
     let kind = if event.kind == "call" { String::new() } else { format!("{} ", event.kind) };
-    let (seconds, indent) = (event.time_ns as f64 / 1e9, "  ".repeat(event.depth.min(20) as usize));
+    let seconds = event.time_ns as f64 / 1e9;
+    let indent = "  ".repeat(event.depth.min(20) as usize);
     printable(&format!(
         "{seconds:11.6} {:>7}  {indent}{kind}{}({arguments}){result}{took}",
         event.tid, event.function

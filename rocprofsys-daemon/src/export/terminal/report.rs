@@ -1,14 +1,16 @@
 //! A report: findings first, then tables, and last what was not measured.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 use rocprofsys_proto::{Lock, Report, StackShare, ThreadShare, TimeSplit, Workload};
 
 use super::tables::{Table, busiest, call_table, device_tables};
 use super::{Page, event_line, optional, row};
-use crate::analysis::locks::title;
-use crate::analysis::primitive::{Primitive, describe_frame, own_frame};
+use crate::analysis::locks::{name_or_address, title};
+use crate::analysis::primitive::{Primitive, describe_frame, describe_place, own_frame};
 use crate::analysis::threads::{PART_NAMES, parts};
-use crate::text::{duration, share, shortened, some_of};
+use crate::text::{container_name, duration, share, shortened, some_of};
 
 const LOCKS_IN_DETAIL: usize = 3;
 const STACKS_IN_DETAIL: usize = 3;
@@ -43,9 +45,9 @@ pub fn report(report: &Report, full: bool) -> String {
     });
     page.table("Changes from the baseline", &["", "", ">before", ">now", ">"], changes);
     locks(&mut page, &report.locks);
-    device_tables(report)
-        .into_iter()
-        .for_each(|table| page.table(table.heading, table.columns, table.rows));
+    for table in device_tables(report) {
+        page.table(table.heading, table.columns, table.rows);
+    }
     calls(&mut page, report);
     threads(&mut page, report);
     if let (Some(cost), Some(events)) = (&report.cost, &report.events) {
@@ -101,13 +103,12 @@ fn locks(page: &mut Page, locks: &[Lock]) {
         locks.iter().partition(|lock| Primitive::names_a_lock(&lock.kind));
     let with_holds = real.iter().any(|lock| lock.acquisitions.is_some());
     let row = |lock: &&Lock| {
-        let name = if lock.name.is_empty() { &lock.address } else { &lock.name };
         let [p50, p99, most, held] =
             [lock.wait_p50_ns, lock.wait_p99_ns, lock.wait_max_ns, lock.hold_ns]
                 .map(|ns| optional(ns, duration));
         let taken = optional(lock.acquisitions, |times| times.to_string());
         row![
-            name,
+            name_or_address(lock),
             lock.kind,
             lock.pid,
             lock.waits,
@@ -133,10 +134,7 @@ fn locks(page: &mut Page, locks: &[Lock]) {
         around(page, lock);
     }
     let with_place = |lock: &&Lock| {
-        let place = lock
-            .waiters
-            .first()
-            .and_then(|top| crate::analysis::primitive::describe_place(&top.stack, &top.sources));
+        let place = lock.waiters.first().and_then(|top| describe_place(&top.stack, &top.sources));
         [&row(lock)[..5], &[place.unwrap_or_default().replace('`', "")]].concat()
     };
     page.table("Idle waits", &[&columns[..5], &["in"]].concat(), idle.iter().map(with_place));
@@ -179,7 +177,7 @@ fn side(
         .sum();
     for (chain, ns) in chains
         .into_iter()
-        .sorted_by_key(|(chain, ns)| (!ns, chain.clone()))
+        .sorted_by_key(|(chain, ns)| (Reverse(*ns), chain.clone()))
         .take(if page.full { usize::MAX } else { STACKS_IN_DETAIL })
     {
         page.line(format!("  {verb}  {:3.0}%  {chain}", share(ns, total_ns)));
@@ -204,21 +202,15 @@ fn calls(page: &mut Page, report: &Report) {
     let Table { heading, columns, rows } = call_table(report);
     page.table(heading, columns, rows);
     page.full = full;
-    let logged = report.log.iter().filter(|event| full || event.domain == "numa").take(if full {
-        usize::MAX
-    } else {
-        LOGGED_CALLS
-    });
-    for (index, event) in logged.enumerate() {
-        if index == 0 {
-            page.heading(if full {
-                "The first calls of each function"
-            } else {
-                "The first NUMA calls"
-            });
-        }
-        page.line(event_line(event));
+    let (heading, most) = match full {
+        true => ("The first calls of each function", usize::MAX),
+        false => ("The first NUMA calls", LOGGED_CALLS),
+    };
+    let mut logged = report.log.iter().filter(|event| full || event.domain == "numa").peekable();
+    if logged.peek().is_some() {
+        page.heading(heading);
     }
+    logged.take(most).for_each(|event| page.line(event_line(event)));
 }
 
 fn time_cells(time: Option<&TimeSplit>) -> Vec<String> {
@@ -232,22 +224,16 @@ fn time_cells(time: Option<&TimeSplit>) -> Vec<String> {
 
 pub fn workload(workload: Option<&Workload>) -> String {
     let Some(workload) = workload else { return String::new() };
-    let (rank, container) = (
-        workload.rank.map(|rank| rank.to_string()).unwrap_or_default(),
-        workload.container.chars().take(12).collect(),
-    );
+    let rank = workload.rank.map(|rank| rank.to_string()).unwrap_or_default();
     let labels = [
-        ("job", &workload.job),
+        ("job", workload.job.as_str()),
         ("step", &workload.step),
         ("rank", &rank),
         ("pod", &workload.pod),
-        ("container", &container),
+        ("container", container_name(&workload.container)),
     ];
-    labels
-        .iter()
-        .filter(|(_, value)| !value.is_empty())
-        .map(|(label, value)| format!("{label} {value}"))
-        .join(", ")
+    let known = labels.iter().filter(|(_, value)| !value.is_empty());
+    known.map(|(label, value)| format!("{label} {value}")).join(", ")
 }
 
 fn threads(page: &mut Page, report: &Report) {

@@ -1,5 +1,7 @@
 //! The tables that the terminal and the page both show.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 use rocprofsys_proto::{Hsa, Numa, Report, Thread};
 
@@ -26,17 +28,17 @@ pub fn busiest(threads: &[Thread]) -> Vec<&Thread> {
     threads
         .iter()
         .sorted_by_key(|thread| {
-            !(thread.cpu_ns + thread.time.map_or(0, |time| time.lock_ns + time.gpu_ns))
+            Reverse(thread.cpu_ns + thread.time.map_or(0, |time| time.lock_ns + time.gpu_ns))
         })
         .collect()
 }
 
 pub fn call_table(report: &Report) -> Table {
-    let totals = report.calls.iter().sorted_by_key(|call| !call.count).map(|call| {
+    let totals = report.calls.iter().sorted_by_key(|call| Reverse(call.count)).map(|call| {
         let results = call
             .results
             .iter()
-            .sorted_by_key(|(_, times)| !**times)
+            .sorted_by_key(|(_, times)| Reverse(**times))
             .map(|(result, times)| format!("{result} x{times}"));
         row![
             call.domain,
@@ -85,8 +87,8 @@ pub fn device_tables(report: &Report) -> Vec<Table> {
 
 fn hsa(tables: &mut Vec<Table>, hsa: &Hsa) {
     let waits = hsa.waits.iter().map(|wait| {
-        let (spinning, asleep) =
-            (optional(wait.spinning_ns, duration), optional(wait.asleep_ns, duration));
+        let spinning = optional(wait.spinning_ns, duration);
+        let asleep = optional(wait.asleep_ns, duration);
         row![
             wait.signal,
             wait.calls,

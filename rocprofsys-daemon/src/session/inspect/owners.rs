@@ -43,7 +43,7 @@ impl<'a> Owners<'a> {
         if let Some(owner) = self.threads.get(&(subject.pid_namespace, recorded)) {
             return (Some(owner.tid), gone_unless(owner.pid == waiter.pid || !private));
         }
-        // Inside a PID namespace, the number means nothing to us unless it is an inspected thread's.
+        // Inside a PID namespace, only an inspected thread's number means anything to us.
         let numbered_as_ours = waiter.tid == waiter.local_tid;
         match process_of_thread(recorded).filter(|_| numbered_as_ours) {
             _ if kind == Primitive::Join => (None, ""),

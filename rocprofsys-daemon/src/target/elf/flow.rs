@@ -108,8 +108,9 @@ impl Flow {
         starts: impl Iterator<Item = u64>,
         barrier: Option<u64>,
     ) -> Vec<&Instruction> {
-        let (mut pending, mut seen, mut found) =
-            (Vec::from_iter(starts), BTreeSet::from_iter(barrier), Vec::new());
+        let mut pending = Vec::from_iter(starts);
+        let mut seen = BTreeSet::from_iter(barrier);
+        let mut found = Vec::new();
         while let Some(address) = pending.pop() {
             if let Some(instruction) =
                 self.instructions.get(&address).filter(|_| seen.insert(address))

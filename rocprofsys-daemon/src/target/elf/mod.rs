@@ -1,4 +1,5 @@
-//! Reading a target's ELF files. They are untrusted, so this runs only in a [helper](super::helper).
+//! Reading a target's ELF files. They are untrusted, so this runs only in a
+//! [helper](super::helper).
 
 mod flow;
 mod sites;
@@ -8,7 +9,9 @@ mod unwind;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, EndianSlice, LittleEndian, UnwindSection};
+use gimli::{
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, LittleEndian, UnwindSection,
+};
 use object::read::elf::{ElfFile64, ElfSymbol64};
 use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 use serde::{Deserialize, Serialize};
@@ -122,7 +125,8 @@ impl Elf {
 
     fn segments(&self) -> impl Iterator<Item = Segment> {
         self.file.segments().map(|segment| {
-            let (address, (offset, size)) = (segment.address(), segment.file_range());
+            let address = segment.address();
+            let (offset, size) = segment.file_range();
             Segment {
                 addresses: address..address.saturating_add(segment.size()),
                 offsets: offset..offset.saturating_add(size),
@@ -154,10 +158,9 @@ impl Elf {
     /// Whether the function has something on the stack at this instruction.
     fn has_frame_at(&self, address: u64) -> bool {
         let mut context = gimli::UnwindContext::new();
-        self.frame_entry(address).is_some_and(|entry| {
-            let row = entry.unwind_info_for_address(&self.eh_frame, &self.bases, &mut context, address);
-            matches!(row.map(|row| row.cfa()), Ok(gimli::CfaRule::RegisterAndOffset { offset, .. }) if *offset > 8)
-        })
+        let Some(entry) = self.frame_entry(address) else { return false };
+        let row = entry.unwind_info_for_address(&self.eh_frame, &self.bases, &mut context, address);
+        row.is_ok_and(|row| matches!(row.cfa(), CfaRule::RegisterAndOffset { offset: 9.., .. }))
     }
 }
 

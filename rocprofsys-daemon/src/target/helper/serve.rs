@@ -43,8 +43,8 @@ fn serve(setup: &str) -> Result<()> {
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let mut state = State::default();
     loop {
-        let (mut length, mut space) =
-            ([0; 4], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
+        let mut length = [0; 4];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(&mut length)];
         if rustix::net::recvmsg(&socket, buffers, &mut control, RecvFlags::WAITALL)?.bytes == 0 {
@@ -69,7 +69,8 @@ fn confine(setup: &Setup) -> Result<()> {
         // Yama lets not even a process's owner read it without this.
         Role::Python { uid, gid } => (uid, gid, CapabilitySet::SYS_PTRACE),
     };
-    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    let uid = Uid::from_raw(uid);
+    let gid = Gid::from_raw(gid);
     rustix::thread::set_keep_capabilities(true)?;
     rustix::thread::set_thread_groups(&[])?;
     rustix::thread::set_thread_res_gid(gid, gid, gid)?;

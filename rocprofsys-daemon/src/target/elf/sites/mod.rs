@@ -9,11 +9,13 @@ use iced_x86::{
     Code, EncodingKind, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
     OpKind, Register,
 };
+use itertools::Itertools;
 use object::ObjectSymbol;
 use serde::{Deserialize, Serialize};
 
-use super::Elf;
 use super::flow::Flow;
+use super::symbols::readable;
+use super::{Elf, Symbol};
 
 const ARGUMENT_REGISTERS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
@@ -58,50 +60,29 @@ impl Elf {
     /// Plans each named function, keeping the given number of its arguments intact. A name may be
     /// a demangled one without its parameters.
     pub fn plans(&self, wanted: &[(String, usize)]) -> Vec<Option<Plan>> {
-        let functions: Vec<_> = self.functions(true).collect();
+        let functions = Functions(self.functions(true).collect());
         let by_name: HashMap<_, _> =
-            functions.iter().rev().map(|(name, symbol)| (*name, symbol)).collect();
+            functions.0.iter().rev().map(|(name, own)| (*name, own)).collect();
         let plan = |(name, arguments): &(String, usize)| {
-            let by_source_name = || {
-                let last_word = name.rsplit(':').next()?;
-                let is_it = |mangled: &str| {
-                    mangled.contains(last_word) && super::symbols::readable(mangled) == *name
-                };
-                functions.iter().find(|(mangled, _)| is_it(mangled)).map(|(_, symbol)| symbol)
-            };
-            let symbol = by_name.get(name.as_str()).copied().or_else(by_source_name)?;
+            let symbol =
+                by_name.get(name.as_str()).copied().or_else(|| functions.demangling_to(name))?;
             let address = symbol.address();
-            let others = functions.iter().filter(|(other, symbol)| {
-                symbol.address() == address && !other.contains(name.as_str())
-            });
-            let mut aliases: Vec<_> = others
-                .map(|(other, _)| other.to_string())
-                .filter(|other| !other.starts_with('_'))
-                .collect();
-            aliases.sort();
-            aliases.dedup();
-            let end = self
-                .extent(address)
-                .map_or(address.saturating_add(symbol.size()), |extent| extent.end);
-            let flow = Flow::decode(self, address..end);
+            let end = self.extent(address).map(|extent| extent.end);
+            let flow =
+                Flow::decode(self, address..end.unwrap_or(address.saturating_add(symbol.size())));
             let entry =
                 flow.as_ref().map_err(Clone::clone).and_then(|flow| entry_site(flow, *arguments));
             let exits = flow.map_or_else(Exits::Unknown, |flow| exits(&flow));
-            let implementation = ["HSA", "AMD"]
-                .iter()
-                .filter(|_| matches!(exits, Exits::Forwarded { .. }))
-                .find_map(|space| {
-                    let mangled = format!("_ZN4rocr3{space}{}{name}E", name.len());
-                    functions
-                        .iter()
-                        .find(|(other, _)| other.starts_with(&mangled) && !other.contains('.'))
-                });
+            let implementation = match exits {
+                Exits::Forwarded { .. } => functions.rocr_implementation(name),
+                _ => None,
+            };
             Some(Plan {
                 address,
-                aliases,
+                aliases: functions.aliases(name, address),
                 entry,
                 exits,
-                implementation: implementation.map(|(_, symbol)| symbol.address()),
+                implementation,
             })
         };
         wanted.iter().map(plan).collect()
@@ -116,6 +97,31 @@ impl Elf {
             }
             None => Exits::Unknown("its table slot does not point at a function".into()),
         }
+    }
+}
+
+struct Functions<'file>(Vec<(&'static str, Symbol<'file>)>);
+
+impl<'file> Functions<'file> {
+    fn demangling_to(&self, name: &str) -> Option<&Symbol<'file>> {
+        let last_word = name.rsplit(':').next()?;
+        let is_it = |mangled: &str| mangled.contains(last_word) && readable(mangled) == name;
+        self.0.iter().find(|(mangled, _)| is_it(mangled)).map(|(_, symbol)| symbol)
+    }
+
+    /// The other public names at an address.
+    fn aliases(&self, name: &str, address: u64) -> Vec<String> {
+        let here = self.0.iter().filter(|(_, symbol)| symbol.address() == address);
+        let others = here.filter(|(other, _)| !other.contains(name) && !other.starts_with('_'));
+        others.map(|(other, _)| other.to_string()).sorted().dedup().collect()
+    }
+
+    fn rocr_implementation(&self, name: &str) -> Option<u64> {
+        ["HSA", "AMD"].iter().find_map(|space| {
+            let mangled = format!("_ZN4rocr3{space}{}{name}E", name.len());
+            let is_it = |other: &str| other.starts_with(&mangled) && !other.contains('.');
+            self.0.iter().find(|(other, _)| is_it(other)).map(|(_, symbol)| symbol.address())
+        })
     }
 }
 

@@ -79,10 +79,9 @@ fn objdump_agrees_with_every_site_in_glibc_libnuma_and_rocr() {
     )
     .into()])
     {
-        let (elf, listing) = (
-            Elf::parse(std::fs::read(&path).expect("run `cargo xtask setup`").leak()).unwrap(),
-            disassemble(&path),
-        );
+        let elf =
+            Elf::parse(std::fs::read(&path).expect("run `cargo xtask setup`").leak()).unwrap();
+        let listing = disassemble(&path);
         let wanted: Vec<_> = elf.functions(false).map(|(name, _)| (name.to_owned(), 1)).collect();
         let mut probeable = 0;
         for ((name, _), plan) in wanted.iter().zip(elf.plans(&wanted).into_iter().flatten()) {

@@ -7,10 +7,11 @@ use rocprofsys_common::task::Task;
 use rocprofsys_proto as proto;
 use rustix::io::Errno;
 
-use super::Context;
-use super::attacher::Anchors;
-use super::pace::Pace;
+use crate::agent;
 use crate::probe::{janitor, now};
+use crate::session::Context;
+use crate::session::attacher::Anchors;
+use crate::session::pace::Pace;
 use crate::target::{Process, Silent, workload};
 use crate::text::from_c_string;
 
@@ -80,12 +81,15 @@ impl Followed {
         context.members.set_process(self.fact.pid, None);
         janitor::drop_later(std::mem::take(&mut self.anchors));
         // Most often the whole process is exiting, and will have by then.
-        (self.tid, self.scan_at, self.probed_until) = (None, Some(time + 5 * MILLISECOND), time);
+        self.tid = None;
+        self.scan_at = Some(time + 5 * MILLISECOND);
+        self.probed_until = time;
     }
 
     /// Scans now, and again at growing intervals.
     pub fn scan_until_settled(&mut self) {
-        (self.scan_at, self.retry_after) = (Some(0), Some(MILLISECOND));
+        self.scan_at = Some(0);
+        self.retry_after = Some(MILLISECOND);
     }
 
     pub fn schedule_retry(&mut self) {
@@ -111,7 +115,8 @@ impl Followed {
         });
         // The probes end a membership at exit, so this shows that the pid has not been reused.
         let process = process.ok().filter(|_| context.probes.slot.has_member(pid))?;
-        let (command, workload) = (process.command(), workload::of(&process));
+        let command = process.command();
+        let workload = workload::of(&process);
         if !command.is_empty() {
             self.update(context, |fact| (fact.command, fact.workload) = (command, Some(workload)));
         }
@@ -122,8 +127,7 @@ impl Followed {
     /// Notes its use of GPUs and, if `residency` is wanted and due or forced, where its pages are.
     pub fn survey(&mut self, context: &Context, residency: bool, forced: bool) {
         let Some(process) = context.members.process(self.fact.pid) else { return };
-        let gpus =
-            crate::agent::gpu_use(&context.config.host.sysfs, process.pid, &context.origin.agents);
+        let gpus = agent::gpu_use(&context.config.host.sysfs, process.pid, &context.origin.agents);
         let is_wanted = residency && (forced || self.residency.is_due());
         let resident = is_wanted.then(|| self.residency.run(|| process.residency()));
         // A process that is exiting shows nothing, and what it last had says more.

@@ -1,10 +1,13 @@
 //! Which instructions a selection needs probed in the files that its processes map.
 
+mod returns;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
 use itertools::Itertools;
+use returns::Returns;
 use rocprofsys_common::filter::{Filter, domain};
 use rocprofsys_common::site::{Site, role};
 use rocprofsys_proto::{Coverage, Function};
@@ -12,13 +15,8 @@ use rocprofsys_proto::{Coverage, Function};
 use super::Context;
 use crate::catalog::{LOADER_FUNCTIONS, is_pthread, values};
 use crate::probe::uprobes::is_same_file;
-use crate::probe::uretprobes;
 use crate::target::elf::{Exits, Plan};
-use crate::target::names::InFile;
 use crate::target::{Binary, Module, Process, Space};
-
-/// It tail-calls `syscall`, whose returns are far too busy to probe.
-const NEEDS_URETPROBE: &str = "migrate_pages";
 
 /// A file's id, an offset in it, and whether the probe there is a uretprobe.
 pub type Key = (u64, u64, bool);
@@ -46,45 +44,18 @@ pub struct Planner {
     forwarded: HashMap<(u64, u64), Returns>,
 }
 
-/// What is known about one function's returns.
-#[derive(Clone)]
-enum Returns {
-    NotWanted,
-    At {
-        file: Arc<Binary>,
-        addresses: Vec<u64>,
-        all: bool,
-    },
-    ByUretprobe,
-    /// Its table slot is still empty.
-    NotYet,
-    Unknown(String),
-}
-
-impl Returns {
-    fn in_file(file: &Arc<Binary>, exits: Exits) -> Self {
-        match exits {
-            Exits::Returns(addresses) => Self::At { file: file.clone(), addresses, all: true },
-            Exits::Partial(addresses) => Self::At { file: file.clone(), addresses, all: false },
-            Exits::Unknown(reason) => Self::Unknown(reason),
-            Exits::Forwarded { .. } => Self::Unknown("it is forwarded twice".into()),
-        }
-    }
-}
-
 impl Planner {
     pub fn new(progress: Vec<String>) -> Self {
-        let (needs, stepped, shed, planned, same_as, forwarded) = Default::default();
         Self {
-            needs,
-            stepped,
-            shed,
+            needs: Default::default(),
+            stepped: Default::default(),
+            shed: Default::default(),
             uretprobes_allowed: true,
             filter: Filter::new(0),
             progress,
-            planned,
-            same_as,
-            forwarded,
+            planned: Default::default(),
+            same_as: Default::default(),
+            forwarded: Default::default(),
         }
     }
 
@@ -142,7 +113,8 @@ impl Planner {
         let functions = self.selected_in(context, binary)?;
         let names =
             functions.iter().map(|(_, f)| (f.name.clone(), f.parameters.len())).collect_vec();
-        let (mut unfinished, mut claimed) = (false, HashMap::new());
+        let mut unfinished = false;
+        let mut claimed = HashMap::new();
         for ((index, function), plan) in
             functions.iter().zip(context.library.plans(binary, &names)?)
         {
@@ -158,9 +130,10 @@ impl Planner {
                 ("none", "the session has reached limits.sites_per_session".into())
             } else {
                 claimed.insert(plan.address, &function.name);
-                let returns = self.returns(context, function, &plan, binary, |table, slot| {
-                    space.follow(process, module, table, slot)
-                });
+                let returns =
+                    self.returns(&context.library, function, &plan, binary, |table, slot| {
+                        space.follow(process, module, table, slot)
+                    });
                 unfinished |= matches!(returns, Returns::NotYet);
                 self.add_function(*index, function, &plan, binary, returns)
             };
@@ -201,51 +174,6 @@ impl Planner {
             .collect())
     }
 
-    /// `follow` reads a table slot in the target.
-    fn returns(
-        &mut self,
-        context: &Context,
-        function: &Function,
-        plan: &Plan,
-        binary: &Arc<Binary>,
-        follow: impl FnOnce(u64, u64) -> InFile,
-    ) -> Returns {
-        match plan.exits {
-            _ if function.result.is_empty() => Returns::NotWanted,
-            Exits::Forwarded { table, slot } => {
-                let key = (binary.id, plan.address);
-                let named = plan.implementation.map(|address| (binary.clone(), address));
-                if !self.forwarded.contains_key(&key)
-                    && let Some((target, address)) = follow(table, slot).or(named)
-                {
-                    target
-                        .table_names
-                        .lock()
-                        .entry(address)
-                        .or_insert_with(|| function.name.clone());
-                    self.forwarded.insert(
-                        key,
-                        Returns::in_file(&target, context.library.exits(&target, address)),
-                    );
-                }
-                self.forwarded.get(&key).cloned().unwrap_or(Returns::NotYet)
-            }
-            Exits::Unknown(_) if function.name == NEEDS_URETPROBE => self.by_uretprobe(),
-            _ => Returns::in_file(binary, plan.exits.clone()),
-        }
-    }
-
-    fn by_uretprobe(&self) -> Returns {
-        let danger = if !self.uretprobes_allowed {
-            "is unsafe under the target's seccomp filter"
-        } else if !uretprobes::are_safe() {
-            "this kernel would let a later seccomp filter kill the target for"
-        } else {
-            return Returns::ByUretprobe;
-        };
-        Returns::Unknown(format!("its result needs a uretprobe, which {danger}"))
-    }
-
     /// Gives the function's coverage and a note on it.
     fn add_function(
         &mut self,
@@ -270,43 +198,39 @@ impl Planner {
             inputs: [(); 2].map(|()| inputs.next().unwrap_or_default()),
             output: values::output(function).unwrap_or_default(),
         };
-        let mut notes =
-            Vec::from_iter((!plan.aliases.is_empty()).then(|| {
-                format!("it also counts {}, at the same address", plan.aliases.join(", "))
-            }));
-        let mut status = "full";
-        match returns {
-            Returns::NotWanted if site.arguments <= 1 && site.inputs == Site::default().inputs => {
-                site.roles = role::PLAIN_ENTRY
+        let (status, shortcoming) = match returns {
+            Returns::NotWanted => {
+                if site.arguments <= 1 && site.inputs == Site::default().inputs {
+                    site.roles = role::PLAIN_ENTRY;
+                }
+                ("full", None)
             }
-            Returns::NotWanted => {}
             Returns::At { file, addresses, all } => {
-                addresses
-                    .into_iter()
-                    .for_each(|address| self.need(&file, address, false, with_roles(role::EXIT)));
+                for address in addresses {
+                    self.need(&file, address, false, with_roles(role::EXIT));
+                }
                 site.roles |= role::RETURNS;
-                if !all {
-                    status = "partial";
-                    notes.insert(0, "on some paths it ends in a jump to other code".into());
+                match all {
+                    true => ("full", None),
+                    false => {
+                        ("partial", Some("on some paths it ends in a jump to other code".into()))
+                    }
                 }
             }
             Returns::NotYet => {
-                status = "entry_only";
-                notes.insert(0, "its table slot is empty so far".into());
                 // This call fills the table. With luck its own exits are probed before it returns.
                 if function.name == "hsa_init" {
                     site.roles |= role::LOADED | role::RETURNS;
                 }
+                ("entry_only", Some("its table slot is empty so far".into()))
             }
             Returns::ByUretprobe => {
                 self.need(binary, plan.address, true, Site::default());
                 site.roles |= role::RETURNS;
+                ("full", None)
             }
-            Returns::Unknown(reason) => {
-                status = "entry_only";
-                notes.insert(0, reason);
-            }
-        }
+            Returns::Unknown(reason) => ("entry_only", Some(reason)),
+        };
         if function.name == "pthread_create" {
             site.roles |= role::SPAWNS;
         }
@@ -314,7 +238,9 @@ impl Planner {
             self.stepped.insert(index);
         }
         self.need(binary, entry.address, false, site);
-        (status, notes.join("; "))
+        let aliases = (!plan.aliases.is_empty())
+            .then(|| format!("it also counts {}, at the same address", plan.aliases.join(", ")));
+        (status, shortcoming.into_iter().chain(aliases).join("; "))
     }
 
     fn plan_loader(&mut self, context: &Context, binary: &Arc<Binary>) -> Result<()> {
@@ -329,9 +255,9 @@ impl Planner {
                 }
                 Some(Plan { entry: Ok(entry), exits: Exits::Returns(exits), .. }) => {
                     self.need(binary, entry.address, false, with_roles(role::LOADING));
-                    exits
-                        .into_iter()
-                        .for_each(|exit| self.need(binary, exit, false, with_roles(role::LOADED)));
+                    for exit in exits {
+                        self.need(binary, exit, false, with_roles(role::LOADED));
+                    }
                 }
                 // The periodic look at each process finds new code too, only later.
                 _ => {}

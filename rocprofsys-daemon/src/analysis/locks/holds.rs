@@ -1,12 +1,14 @@
 //! How often each lock was taken and how long it was held, from the lock domains' calls.
 
+use std::collections::hash_map::Entry;
+
 use rocprofsys_common::event::{Header, Wait};
 use rocprofsys_common::filter::domain;
 use rocprofsys_proto::Function;
 use rustc_hash::FxHashMap;
 
-use super::index::Index;
-use super::primitive::Primitive;
+use crate::analysis::index::Index;
+use crate::analysis::primitive::Primitive;
 use crate::recording::Event;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,16 +64,11 @@ fn action(function: &Function) -> Option<(Primitive, Action)> {
 
 impl Holds {
     pub fn new(index: &Index) -> Self {
-        let mut actions = index.by_function(action);
         // A retake counts only beside the mutex's other calls.
-        if !index.had_domain("mutex") {
-            actions
-                .iter_mut()
-                .filter(|action| matches!(action, Some((_, Action::ConditionWait))))
-                .for_each(|action| *action = None);
-        }
+        let has_mutexes = index.had_domain("mutex");
+        let counts = |(_, action): &(_, Action)| has_mutexes || *action != Action::ConditionWait;
         Self {
-            actions,
+            actions: index.by_function(|function| action(function).filter(counts)),
             locks: FxHashMap::default(),
             taken: FxHashMap::default(),
             taking: FxHashMap::default(),
@@ -107,23 +104,17 @@ impl Holds {
 
     pub fn waited(&mut self, index: &Index, event: Event, wait: &Wait) {
         let Header { pid, tid, time, .. } = *event.header;
+        let Some(&lock) = self.taking.get(&tid) else { return };
+        let Some((since, 1)) = self.taken.get_mut(&(tid, lock)) else { return };
+        let is_condition = *self.is_condition.entry(wait.place).or_insert_with(|| {
+            index.primitive(pid, wait.address, wait.place, false) == Primitive::Condition
+        });
         // Without the cond domain, only its sleep shows that a condition wait let go of a mutex.
-        if let Some(&lock) = self.taking.get(&tid)
-            && let Some((since, 1)) = self.taken.get_mut(&(tid, lock))
-            && *self.is_condition.entry(wait.place).or_insert_with(|| {
-                index.primitive(pid, wait.address, wait.place, false) == Primitive::Condition
-            })
-        {
-            let held_ns =
-                time.saturating_sub(wait.duration).saturating_sub(std::mem::replace(since, time));
+        if is_condition {
+            let held_ns = time.saturating_sub(wait.duration).saturating_sub(*since);
             self.locks.entry((pid, lock)).and_modify(|held| held.add(held_ns));
         }
-        if let Some(&lock) = self
-            .taking
-            .get(&tid)
-            .filter(|&&lock| lock == wait.address || lock == Primitive::Rwlock.object(wait.address))
-            && let Some((since, 1)) = self.taken.get_mut(&(tid, lock))
-        {
+        if is_condition || lock == wait.address || lock == Primitive::Rwlock.object(wait.address) {
             *since = time;
         }
     }
@@ -140,9 +131,7 @@ impl Holds {
 
     fn release(&mut self, event: Event, lock: u64) {
         let header = event.header;
-        let std::collections::hash_map::Entry::Occupied(mut taken) =
-            self.taken.entry((header.tid, lock))
-        else {
+        let Entry::Occupied(mut taken) = self.taken.entry((header.tid, lock)) else {
             return;
         };
         taken.get_mut().1 -= 1;

@@ -1,30 +1,35 @@
 //! The worker that follows processes through fork, exec, dlopen and exit, and keeps them probed.
 
+mod followed;
+mod probing;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
+use followed::Followed;
 use itertools::Itertools;
 use rocprofsys_common::access::denial;
 use rocprofsys_common::filter::domain;
 use rocprofsys_common::task::{Notice, Task, notice};
+use rocprofsys_proto::target::Kind;
 use zerocopy::FromBytes;
 
 use super::attacher::{Anchors, Attacher};
 use super::budget::Budget;
-use super::followed::Followed;
 use super::pace::Pace;
 use super::planner::Planner;
 use super::threads::Threads;
 use super::{Context, TICK, enrol};
+use crate::agent;
 use crate::catalog::Selection;
 use crate::probe::{Ring, janitor, now};
-use crate::target::{Selector, Silent, Space};
+use crate::target::Selector;
 
 /// Closing a process's anchors takes its children's inherited probes too, so it waits this long.
 const GRACE: u64 = 1_000_000_000;
-const TOO_MANY_NEWCOMERS: &str = "Processes started faster than limits.attach_time_percent lets \
-    probes be set, so some may have had them late or never.";
+const TOO_MANY_THREADS: &str =
+    "Some threads are past limits.threads_per_session; their waits are not counted.";
 const ANCHORING_HORIZON: Duration = Duration::from_secs(10);
 
 pub struct Follower {
@@ -61,7 +66,7 @@ impl Follower {
             selection,
             processes: BTreeMap::new(),
             threads: Threads::new(
-                crate::agent::cpu_nodes(&context.config.host.sysfs),
+                agent::cpu_nodes(&context.config.host.sysfs),
                 context.origin.started,
             ),
             planner: Planner::new(progress),
@@ -126,29 +131,23 @@ impl Follower {
         if self.planner.is_outdated() {
             self.replan(context);
         }
-        for pid in self
-            .live()
-            .filter(|pid| self.processes[pid].scan_at.is_some_and(|at| at <= now()))
-            .collect_vec()
-        {
+        let scans = self.scans_due().filter(|&(_, due)| due <= now());
+        for (pid, due) in scans.collect_vec() {
             // A retry is only in case something has changed, which the size of the code shows.
-            self.scan(context, pid, self.processes[&pid].scan_at == Some(0));
+            self.scan(context, pid, due == 0);
             self.processes.entry(pid).and_modify(Followed::schedule_retry);
         }
         if now() >= self.last_tick + TICK {
             self.tick(context)?;
         }
-        let scans = self
-            .processes
-            .values()
-            .filter_map(|process| process.scan_at.filter(|_| process.exited.is_none()));
-        Ok(Duration::from_nanos(scans.fold(self.last_tick + TICK, u64::min).saturating_sub(now())))
+        let next = self.scans_due().map(|(_, due)| due).fold(self.last_tick + TICK, u64::min);
+        Ok(Duration::from_nanos(next.saturating_sub(now())))
     }
 
     /// Probes what a launched program has mapped so far, while its launcher holds it still.
     pub fn sync(&mut self, context: &Context) {
         self.read_notices(context);
-        if let rocprofsys_proto::target::Kind::Pid(pid) = self.selector.kind {
+        if let Kind::Pid(pid) = self.selector.kind {
             self.held = Some(pid).filter(|_| context.origin.launched);
             self.scan(context, pid, true);
             context.facts.lock().released = self.held.take().map_or(0, |_| now());
@@ -172,6 +171,11 @@ impl Follower {
 
     fn live(&self) -> impl Iterator<Item = u32> {
         self.processes.iter().filter(|(_, process)| process.exited.is_none()).map(|(&pid, _)| pid)
+    }
+
+    /// Each process that awaits a scan, and when that is due.
+    fn scans_due(&self) -> impl Iterator<Item = (u32, u64)> {
+        self.live().filter_map(|pid| Some((pid, self.processes[&pid].scan_at?)))
     }
 
     fn tick(&mut self, context: &Context) -> Result<()> {
@@ -205,25 +209,21 @@ impl Follower {
         let residency =
             self.threads.has_several_nodes() && self.selection.filter.has_domain(domain::NUMA);
         for process in self.processes.values_mut() {
-            process.survey(
-                context,
-                residency
-                    && (process.fact.gpus.len() + usize::from(!self.selector.is_whole_host()) > 0),
-                forced,
-            );
+            let is_of_interest = !process.fact.gpus.is_empty() || !self.selector.is_whole_host();
+            process.survey(context, residency && is_of_interest, forced);
         }
     }
 
     fn list_threads(&mut self, context: &Context) -> Result<Vec<Task>> {
-        let (time, dismissed) =
-            (now(), self.live().filter(|&pid| !context.probes.slot.has_member(pid)).collect_vec());
+        let time = now();
+        let is_dismissed = |pid: &u32| !context.probes.slot.has_member(*pid);
+        let dismissed = self.live().filter(is_dismissed).collect_vec();
         let tasks = context.probes.tasks()?;
         // A notice always comes before the change that a listing shows, unless it was lost.
         self.read_notices(context);
-        dismissed
-            .into_iter()
-            .filter(|&pid| !context.probes.slot.has_member(pid))
-            .for_each(|pid| self.end(context, pid, time));
+        for pid in dismissed.into_iter().filter(is_dismissed) {
+            self.end(context, pid, time);
+        }
         self.adopt(context, &tasks);
         tasks.iter().for_each(|task| self.observe(context, task, false));
         context.facts.lock().until = time;
@@ -234,7 +234,7 @@ impl Follower {
         for task in tasks.iter().filter(|task| task.denial == denial::NONE) {
             self.planner.uretprobes_allowed &= task.seccomp_mode == 0;
             if task.clock.since == 0 {
-                context.note("Some threads are past limits.threads_per_session; their waits are not counted.".into());
+                context.note(TOO_MANY_THREADS.into());
             }
             let began = task.started.max(context.origin.started);
             self.processes
@@ -336,7 +336,8 @@ impl Follower {
         else {
             return;
         };
-        (process.exited, self.lost_access) = (Some(time), false);
+        process.exited = Some(time);
+        self.lost_access = false;
         context.members.note_exit(pid, time);
         let never_probed = process.tid.is_some()
             && process.anchors.held_since().is_none()
@@ -352,98 +353,5 @@ impl Follower {
                 "it exited before all its libraries were probed".into(),
             );
         }
-    }
-
-    /// Plans every process afresh, after the selection or a limit has changed.
-    fn replan(&mut self, context: &Context) {
-        self.planner.restart(self.selection.filter);
-        let start = now();
-        let mut spaces = Vec::new();
-        for pid in self.live().collect_vec() {
-            spaces.extend(self.plan(context, pid, false).map(|(space, _)| (pid, space)));
-        }
-        context.optional(
-            "Some functions have no probes",
-            self.attacher.reconcile(&context.probes, &self.planner.needs),
-        );
-        context.facts.lock().detached = self.attacher.last_detach;
-        self.processes.values_mut().for_each(|process| self.attacher.release(&mut process.anchors));
-        for (pid, space) in spaces {
-            self.processes.entry(pid).and_modify(|process| process.probed_until = start);
-            self.anchor(context, pid, &space, start);
-        }
-    }
-
-    fn scan(&mut self, context: &Context, pid: u32, reread: bool) {
-        let start = now();
-        let Some((space, changed)) = self.plan(context, pid, reread) else { return };
-
-        if changed {
-            context.optional(
-                "Some functions have no probes",
-                self.attacher.reconcile(&context.probes, &self.planner.needs),
-            );
-        }
-        self.anchor(context, pid, &space, start);
-    }
-
-    /// The process's space if it is to have uprobes, and whether the needs may have changed.
-    fn plan(
-        &mut self,
-        context: &Context,
-        pid: u32,
-        reread: bool,
-    ) -> Option<(std::sync::Arc<Space>, bool)> {
-        let process = self.processes.get_mut(&pid)?.open(context)?;
-        let space = context.members.refresh(pid, &context.library, reread).map_err(|error| {
-            if error.is::<Silent>()
-                || process.runs_the_same_program() && process.code_size().is_some()
-            {
-                context.note(format!("Process {pid} may lack probes and symbols: {error:#}."));
-            }
-        });
-        let space = space.ok()?;
-        let uses_gpu = || space.has(|file| file.exports.iter().any(|name| name == "hsa_init"));
-        if !self.selection.needs_uprobes()
-            || self.selector.is_whole_host() && self.selection.is_default && !uses_gpu()
-        {
-            return None;
-        }
-        let changed = self.planner.plan(context, &process, &space);
-        Some((space, changed))
-    }
-
-    fn anchor(&mut self, context: &Context, pid: u32, space: &Space, scanned: u64) {
-        let Some(process) = self.processes.get_mut(&pid) else { return };
-        // A thread id is all that the kernel takes, and planning may have outlasted the thread.
-        let Some(tid) = process
-            .tid
-            .filter(|_| context.members.process(pid).is_some_and(|opened| opened.is_traceable()))
-        else {
-            return;
-        };
-        let lacking = self.attacher.lacking(&self.planner, &process.anchors, space);
-        let is_in_time = self.starting || self.held == Some(pid);
-        if !lacking.is_empty() && !is_in_time && !self.anchoring.is_due() {
-            // A later tick tries again. By then its parent's anchors may have gone.
-            process.anchors.distrust_inherited();
-            return context.note(TOO_MANY_NEWCOMERS.into());
-        }
-        let mut anchor =
-            || self.attacher.anchor(&context.probes, &mut process.anchors, tid, &lacking);
-        let (late, outcome) = if is_in_time { anchor() } else { self.anchoring.run(anchor) };
-        let has_exited = |error: &anyhow::Error| {
-            error.downcast_ref::<std::io::Error>().and_then(|e| e.raw_os_error())
-                == Some(libc::ESRCH)
-        };
-        let (start, files) = (process.probed_until, late.join(", "));
-        match outcome {
-            Err(error) if !has_exited(&error) => {
-                context.gap(pid, start, None, format!("{files} could not be probed: {error:#}"))
-            }
-            _ if late.is_empty() || is_in_time => {}
-            _ => context.gap(pid, start, Some(now()), format!("the probes in {files} came late")),
-        }
-        (process.probed_until, process.has_new_code) = (scanned, false);
     }
 }
