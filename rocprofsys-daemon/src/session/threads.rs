@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use itertools::Itertools;
+use rocprofsys_common::access::denial;
 use rocprofsys_common::task::{Task, state};
 use rocprofsys_proto::ThreadFact;
 
@@ -44,6 +46,21 @@ impl Threads {
         self.cpu_nodes.values().any(|&node| node != 0)
     }
 
+    /// Fills them in for new threads whose creation was not seen.
+    pub fn find_start_routines<'a>(
+        &self,
+        context: &Context,
+        tasks: impl Iterator<Item = &'a mut Task>,
+    ) {
+        let lacking = tasks.filter(|task| {
+            let is_new = task.denial == denial::NONE && !self.known.contains_key(&task.tid);
+            is_new && task.tid != task.pid && task.clock.start_routine == 0
+        });
+        for (pid, tasks) in lacking.into_group_map_by(|task| task.pid) {
+            read_start_routines(context, pid, tasks);
+        }
+    }
+
     /// Records what has changed. A thread that sleeps on costs the recording nothing.
     pub fn observe(&mut self, context: &Context, task: &Task, exited: bool) {
         let key = task.started ^ u64::from(task.tid).rotate_right(22);
@@ -82,10 +99,7 @@ impl Threads {
         fact.creator = clock.creator;
         fact.ended = if exited { task.time } else { 0 };
         if known.seen == 0 {
-            fact.start_routine = Some(clock.start_routine)
-                .filter(|&routine| routine != 0)
-                .or_else(|| start_routine(context, task))
-                .unwrap_or(0);
+            fact.start_routine = clock.start_routine;
             context.want(task.pid, task.time, fact.start_routine, Wanted::Function);
         }
         if self.watching_scheduler && clock.since != 0 {
@@ -128,13 +142,14 @@ impl Threads {
     }
 }
 
-/// For a thread whose creation was not seen, from glibc's own descriptor of it.
-fn start_routine(context: &Context, task: &Task) -> Option<u64> {
-    let space = context.members.space_at(task.pid, task.time);
-    let offset = space.modules.iter().find_map(|module| module.binary.summary.start_routine_offset);
-    context
-        .members
-        .process(task.pid)
-        .filter(|_| task.tid != task.pid)?
-        .read_word(task.handle.checked_add(offset?)?)
+/// From glibc's own descriptors of these threads of one process.
+fn read_start_routines(context: &Context, pid: u32, tasks: Vec<&mut Task>) -> Option<()> {
+    let space = context.members.space_at(pid, tasks.first()?.time);
+    let offset = space.modules.iter().find_map(|own| own.binary.summary.start_routine_offset)?;
+    let fields = tasks.iter().map(|task| (task.handle.wrapping_add(offset), 8)).collect();
+    let words = context.members.process(pid)?.read_all(fields).ok()?;
+    for (task, word) in tasks.into_iter().zip(words) {
+        task.clock.start_routine = word.try_into().map_or(0, u64::from_le_bytes);
+    }
+    Some(())
 }

@@ -107,10 +107,10 @@ impl Follower {
         context.optional("No CPU samples were taken", probes.sample(period));
         context.record_selection(&self.selection);
 
-        let tasks = probes.tasks()?;
+        let mut tasks = probes.tasks()?;
         self.adopt(context, &tasks);
         self.replan(context);
-        tasks.iter().for_each(|task| self.observe(context, task, false));
+        self.observe_live(context, &mut tasks);
         self.starting = false;
         Ok(())
     }
@@ -218,14 +218,14 @@ impl Follower {
         let time = now();
         let is_dismissed = |pid: &u32| !context.probes.slot.has_member(*pid);
         let dismissed = self.live().filter(is_dismissed).collect_vec();
-        let tasks = context.probes.tasks()?;
+        let mut tasks = context.probes.tasks()?;
         // A notice always comes before the change that a listing shows, unless it was lost.
         self.read_notices(context);
         for pid in dismissed.into_iter().filter(is_dismissed) {
             self.end(context, pid, time);
         }
         self.adopt(context, &tasks);
-        tasks.iter().for_each(|task| self.observe(context, task, false));
+        self.observe_live(context, &mut tasks);
         context.facts.lock().until = time;
         Ok(tasks)
     }
@@ -241,6 +241,11 @@ impl Follower {
                 .entry(task.pid)
                 .or_insert_with(|| Followed::new(context, task, began, Anchors::default()));
         }
+    }
+
+    fn observe_live(&mut self, context: &Context, tasks: &mut [Task]) {
+        self.threads.find_start_routines(context, tasks.iter_mut());
+        tasks.iter().for_each(|task| self.observe(context, task, false));
     }
 
     fn observe(&mut self, context: &Context, task: &Task, exited: bool) {
@@ -264,8 +269,9 @@ impl Follower {
     }
 
     fn read_notices(&mut self, context: &Context) {
-        let mut notices = Vec::new();
+        let mut notices: Vec<Notice> = Vec::new();
         self.notices.drain(1 << 16, |bytes| notices.extend(Notice::read_from_bytes(bytes)));
+        self.threads.find_start_routines(context, notices.iter_mut().map(|own| &mut own.task));
         for Notice { kind, task } in notices {
             self.observe(
                 context,
