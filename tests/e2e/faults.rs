@@ -193,7 +193,11 @@ fn under_churn_counts_stay_exact_and_the_daemon_levels_off() {
     let seconds = setting("ROCPROFSYS_SOAK", 0);
     let (quiet_sessions, threads, children) =
         if seconds > 0 { (29, 5000, 500) } else { (4, 500, 150) };
-    let daemon = Daemon::with_config("[session]\nring = '1 MiB'");
+    // More processes come and go than a thread table holds, so one that leaked would fill.
+    let daemon = Daemon::with_config(&format!(
+        "[session]\nring = '1 MiB'\n[limits]\nthreads_per_session = {}",
+        threads + 50
+    ));
     let mut crowd = Workload::start(&format!("hangs healthy {threads}"));
     let script = format!(
         "echo ready; while read _; do for _ in $(seq {children}); do {WORKLOADS}/pthreads at_once 10; done; echo {{}}; done"
@@ -239,6 +243,8 @@ fn under_churn_counts_stay_exact_and_the_daemon_levels_off() {
     let report = churning.stop();
     let exact =
         report["locks"].column("acquisitions").into_iter().filter(|taken| **taken == 10).count();
+    println!("{exact} of {} processes were counted exactly", children * history.len());
+    assert!(!report["not_measured"].mentions("threads_per_session"), "{}", report["not_measured"]);
     assert!(
         exact == children * history.len() || report["gaps"] != json!([]),
         "{exact} processes were counted, and no gap explains the rest"

@@ -11,25 +11,25 @@ fn a_file_system_that_never_answers_costs_only_what_is_on_it() {
     let server = Workload::launch(Command::new("bindfs").args(["-f", WORKLOADS, "/run/served"]));
     eventually("the mount", || std::fs::metadata("/run/served/libstub.so").ok());
     let mut job = Workload::spawn(
-        workload("hangs backed /run/served/shapes")
-            .env("PADDING", "x".repeat(3 * 4096))
-            .env("LD_PRELOAD", "/run/served/libstub.so"),
+        workload("hangs wedged /run/served/shapes").env("LD_PRELOAD", "/run/served/libstub.so"),
     );
     job.step();
     Workload::await_blocked(job.pid().into(), 1);
     shell(&format!("kill -STOP {}", server.pid()));
+    let inspect = format!("inspect --pid {}", job.pid());
 
-    let inspection = daemon.json(&format!("inspect --pid {}", job.pid()));
-    assert!(inspection["threads"].mentions("idle_worker"), "{inspection}");
+    let inspection = daemon.json(&inspect);
+    assert!(inspection["threads"].mentions("read_remotely"), "{inspection}");
     assert!(inspection["not_measured"].mentions("libstub.so has no symbols: it is on a FUSE"));
-    let report = daemon.attach(&job, "").stop();
-    assert_eq!(report["coverage"].with("function", "pthread_create")["status"], "full");
-    let readers = shell(&format!("grep -l reader /proc/{}/task/*/comm", daemon.pid()));
-    let is_left_behind = |comm: &&str| {
-        let stack = std::fs::read_to_string(comm.replace("comm", "stack")).unwrap();
-        stack.contains("environ_read")
-    };
-    assert_eq!(readers.lines().filter(is_left_behind).count(), 1);
+
+    job.step();
+    let left_behind = [(); 2].map(|()| {
+        let inspection = daemon.json(&inspect);
+        assert_eq!(inspection["threads"].column("state"), ["io"; 2], "{inspection}");
+        assert!(inspection["not_measured"].mentions("does not answer"), "{inspection}");
+        shell(&format!("grep -l '(reader) D' /proc/{}/task/*/stat", daemon.pid()))
+    });
+    assert_eq!(left_behind[0], left_behind[1], "a second look leaves no more threads behind");
     drop(server);
     shell("umount --lazy /run/served");
 }

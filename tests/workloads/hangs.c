@@ -72,6 +72,12 @@ static void *hold_stdio(void *unused) {
     return unused;
 }
 
+FRAME static void *read_remotely(void *page) {
+    int memory = open("/proc/self/mem", O_RDONLY);
+    pthread_barrier_wait(&both);
+    return (void *)pread(memory, &(char){0}, 1, (off_t)page);
+}
+
 static void lock_both(pthread_mutex_t *first, pthread_mutex_t *second, pthread_barrier_t *between) {
     pthread_mutex_lock(first);
     if (between) pthread_barrier_wait(between);
@@ -144,11 +150,12 @@ int main(int argc, char **argv) {
         while (!tids[1]) sleep_ms(1);
         spawn(spin, NULL);
     }
-    // Puts a page of a file, still unread, in the middle of its own environment.
-    MODE("backed") {
-        void *page = (void *)(((long)getenv("PADDING") + 4095) & ~4095L);
-        CHECK(mmap(page, 4096, PROT_READ, MAP_PRIVATE | MAP_FIXED, open(argv[2], O_RDONLY), 0) == page);
-        spawn(idle_worker, NULL);
+    // As under a hung driver, nothing can have its address space: a reader of a file that never
+    // answers holds the lock, and a writer queues behind it.
+    MODE("wedged") {
+        spawn(read_remotely, mmap(NULL, 4096, PROT_READ, MAP_PRIVATE, open(argv[2], O_RDONLY), 0));
+        SAY("{}"), await_line(), pthread_barrier_wait(&both), sleep_ms(500), SAY("{}");
+        mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     }
     MODE("healthy") {
         if (argc < 4) spawn(change_order, NULL);
