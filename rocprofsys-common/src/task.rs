@@ -97,6 +97,8 @@ pub const MUTEX_OWNER_OFFSET: u64 = 8;
 const FUTEX: u64 = 202;
 const FUTEX_PRIVATE: u64 = 128;
 const TASK_UNINTERRUPTIBLE: u64 = 2;
+/// Bits of [`Task::kernel_state`].
+pub const STOPPED_OR_TRACED: u64 = 4 | 8;
 
 impl Clock {
     #[inline(always)]
@@ -174,11 +176,12 @@ impl Syscall {
             _ if self.awaited_futex().is_some() => state::FUTEX,
             // An ioctl of the KFD or of DRM. Console ioctls share the 'K' but carry no size.
             16 if matches!((second >> 8) as u8, b'K' | b'd') && second >> 16 != 0 => state::GPU,
+            _ if kernel_state & STOPPED_OR_TRACED != 0 => state::SLEEP,
             _ if kernel_state & TASK_UNINTERRUPTIBLE != 0 => state::IO,
             // poll and select with no descriptors.
             7 | 271 if second == 0 => state::SLEEP,
             23 | 270 if first == 0 => state::SLEEP,
-            // Outside any call (stopped), or sleeping, pausing or waiting for a signal or child.
+            // Outside any call, or sleeping, pausing or waiting for a signal or child.
             u64::MAX | 34 | 35 | 61 | 128 | 130 | 219 | 230 | 247 => state::SLEEP,
             _ => state::IO,
         }

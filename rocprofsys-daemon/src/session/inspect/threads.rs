@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use itertools::Itertools;
-use rocprofsys_common::task::{Task, state};
+use rocprofsys_common::task::{STOPPED_OR_TRACED, Task, state};
 use rocprofsys_proto::{Location, ThreadState, WaitsOn};
 
 use super::owners::Owners;
@@ -15,7 +15,6 @@ use crate::text::{from_c_string, hex};
 
 /// A thread counts as polling if this share of its samples find it so.
 const POLLING_PERCENT: usize = 80;
-const STOPPED_OR_TRACED: u64 = 4 | 8;
 
 #[derive(Clone, Default)]
 struct Stack {
