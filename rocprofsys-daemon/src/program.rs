@@ -5,9 +5,11 @@ use std::process::ExitCode;
 
 use itertools::Itertools;
 
+use crate::text::printable;
+
 /// Tells the user something on standard error, if anyone is still reading it.
 pub fn say(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", text.lines().map(crate::text::printable).join("\n"));
+    let _ = writeln!(std::io::stderr(), "{}", text.lines().map(printable).join("\n"));
 }
 
 /// Runs `work` on the main thread, which `ptrace` needs, and turns its outcome into an exit code.

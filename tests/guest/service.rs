@@ -54,3 +54,13 @@ fn the_deb_installs_serves_a_user_and_goes_without_a_trace() {
     assert_eq!(ids.map(|id| ask(format!("report {id}")).count("pthread_mutex_lock")), [10; 3]);
     shell("dpkg --no-triggers --purge rocprofsys");
 }
+
+#[test]
+fn the_rpm_installs_starts_and_goes() {
+    // Debian keeps its own record of the C library that the package needs.
+    let rpm = "rpm --nodeps --dbpath /run/rpm";
+    shell(&format!("{rpm} --install {TOOLS}/../package/*.rpm; systemctl start rocprofsysd"));
+    assert!(shell("rocprofsysctl status").contains("0 sessions running"));
+    shell(&format!("{rpm} --erase rocprofsys"));
+    shell("if systemctl is-active rocprofsysd || test -e /usr/bin/rocprofsysd; then exit 1; fi");
+}

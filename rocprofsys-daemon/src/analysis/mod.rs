@@ -31,6 +31,7 @@ use rocprofsys_common::event::kind;
 use rocprofsys_proto::{self as proto, Cost, Finding, Report, Thread};
 
 use crate::recording::{Event, Recording};
+use crate::text::share;
 
 pub fn finding(kind: &str, text: String, tids: Vec<u32>) -> Finding {
     Finding { kind: kind.into(), text, tids }
@@ -188,7 +189,7 @@ fn cost(index: &Index, threads: &[Thread]) -> Cost {
     Cost {
         estimated_ns,
         target_cpu_ns,
-        percent: crate::text::share(estimated_ns, index.duration().max(target_cpu_ns)),
+        percent: share(estimated_ns, index.duration().max(target_cpu_ns)),
         budget_percent: index.origin.budget_percent,
         actions: index.facts.budget_actions.clone(),
     }

@@ -1,5 +1,10 @@
 //! Which kind of lock a thread waits on. The futex call does not say; the user stack does.
 
+use Primitive::*;
+
+use crate::catalog::is_hsa_wait;
+use crate::target::elf::SPIN_FRAME;
+
 /// CPython keeps the GIL's condition variables and mutexes in this variable.
 pub const GIL_VARIABLE: &str = "_PyRuntime";
 /// Inlined frames included, a primitive is never further than this from the system call.
@@ -22,8 +27,6 @@ pub enum Primitive {
     /// A loop that polls for others, as MPI and OpenMP runtimes do.
     Poll,
 }
-
-use Primitive::*;
 
 /// Parts of function names. The first that matches a frame decides.
 const SIGNS: [(&str, Primitive); 32] = [
@@ -73,7 +76,7 @@ const WRAPPERS: [&str; 9] = [
     "PyThread_",
 ];
 const POLLERS: [&str; 7] = [
-    crate::target::elf::SPIN_FRAME,
+    SPIN_FRAME,
     "opal_progress",
     "MPID_Progress",
     "MPIDI_progress",
@@ -145,14 +148,14 @@ impl Primitive {
 
 /// What a stack waits for without a futex, if anything.
 pub fn polled(stack: &[impl AsRef<str>]) -> Option<Primitive> {
-    let has = |test: &dyn Fn(&str) -> bool| stack.iter().any(|function| test(function.as_ref()));
-    if has(&|function| crate::catalog::is_hsa_wait(function.rsplit(':').next().unwrap_or(function)))
-    {
+    let functions = || stack.iter().map(AsRef::as_ref);
+    if functions().flat_map(|function| function.rsplit(':').next()).any(is_hsa_wait) {
         Some(HsaSignal)
-    } else if has(&|function| function.ends_with("pthread_spin_lock")) {
+    } else if functions().any(|function| function.ends_with("pthread_spin_lock")) {
         Some(Spin)
     } else {
-        has(&|function| POLLERS.iter().any(|poller| function.contains(poller))).then_some(Poll)
+        let polls = |function: &str| POLLERS.iter().any(|poller| function.contains(poller));
+        functions().any(polls).then_some(Poll)
     }
 }
 

@@ -176,7 +176,7 @@ impl Catalog {
             self.functions.len() < MAX_FUNCTIONS,
             "a session has at most {MAX_FUNCTIONS} functions"
         );
-        // The last opcode is shared by all that follow it: they are selected together or not at all.
+        // All that follow the last opcode share it, and are selected together or not at all.
         let opcode =
             (self.functions.iter().filter(|f| in_domain(f)).count() as u32).min(MAX_OPCODES - 1);
         let result = if domain_id == domain::MARKER { "" } else { "int" };

@@ -6,7 +6,7 @@ use rocprofsys_common::site::{Capture, shape};
 use rocprofsys_proto::Function;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::text::{hex, ranges};
+use crate::text::{from_c_string, hex, ranges};
 
 /// `out` and `out_ints` are read at the return. `first` is an array shown by its first element.
 pub const TYPES: [&str; 20] = [
@@ -105,7 +105,7 @@ pub fn scalar(kind: &str, value: u64) -> String {
 /// A value that a probe copied through `pointer`. `length` is its length argument.
 pub fn pointed(kind: &str, pointer: u64, length: u64, memory: &[u64]) -> String {
     match kind {
-        "text" => crate::text::from_c_string(memory.as_bytes()),
+        "text" => from_c_string(memory.as_bytes()),
         "agent" => match agent(pointer, memory) {
             Some(AgentObject { id, is_gpu }) => {
                 format!("agent {id} ({})", if is_gpu { "gpu" } else { "cpu" })

@@ -194,7 +194,7 @@ pub struct Options {
     #[arg(long, value_parser = humantime::parse_duration)]
     pub duration: Option<Duration>,
     /// The most that tracing may cost the target, such as 5% [default: 2%, for the default domains]
-    #[arg(long, value_name = "PERCENT", value_parser = |text: &str| text.trim_end_matches('%').trim().parse::<f64>())]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     budget: Option<f64>,
     /// Also record what `causal` needs: scheduler events and CPU samples
     #[arg(long)]
@@ -234,6 +234,10 @@ impl From<&str> for Source {
     fn from(text: &str) -> Self {
         text.parse().map_or_else(|_| Self::File(text.into()), Self::Session)
     }
+}
+
+fn parse_percent(text: &str) -> Result<f64, std::num::ParseFloatError> {
+    text.trim_end_matches('%').trim().parse()
 }
 
 fn parse_user(text: &str) -> Result<(u32, u32), String> {

@@ -15,7 +15,7 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
 }
 
 pub fn parse(text: &str) -> Result<Vec<String>> {
-    let lines = text.trim_start_matches('\u{feff}').lines();
+    let lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']);
     let words = lines.flat_map(|line| line.split('#').next()).flat_map(str::split_whitespace);
     let mut hosts = Vec::new();
     for item in words.flat_map(items) {
@@ -75,11 +75,11 @@ mod tests {
     #[test]
     fn a_host_file_reads_the_same_however_it_was_saved() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "\u{feff}# rack 1\r\nGPU[1-2] \r\n\r\nlogin1, # spare\r\ngpu1\r\n")
-            .unwrap();
+        let text = "\u{feff}# rack 1\r\nGPU[1-2] \r\n\r\nlogin1, # spare\rgpu3\ngpu1\r\n";
+        std::fs::write(&file, text).unwrap();
         assert_eq!(
             expand(&format!("@{}", file.path().display())).unwrap(),
-            ["gpu1", "gpu2", "login1"]
+            ["gpu1", "gpu2", "login1", "gpu3"]
         );
     }
 }

@@ -260,7 +260,10 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(100) })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::with_cases(100)
+        })]
 
         #[test]
         fn a_file_cut_anywhere_keeps_its_whole_frames(
@@ -277,7 +280,11 @@ mod tests {
         }
 
         #[test]
-        fn a_changed_byte_is_noticed_or_harmless(events in prop::collection::vec(event(), 1..20), at: prop::sample::Index, byte: u8) {
+        fn a_changed_byte_is_noticed_or_harmless(
+            events in prop::collection::vec(event(), 1..20),
+            at: prop::sample::Index,
+            byte: u8,
+        ) {
             let (file, ends) = write(std::slice::from_ref(&events));
             file.write_all_at(&[byte], at.index(ends[0] as usize) as u64)?;
             if let Ok(recording) = Recording::read(file) {
@@ -288,7 +295,9 @@ mod tests {
 
         #[test]
         fn any_bytes_decode_or_are_refused(bytes in prop::collection::vec(0..6u8, 0..80)) {
-            let _ = codec::decode(&bytes, |event| assert_eq!(event.header.words as usize, event.words.len()));
+            let _ = codec::decode(&bytes, |event| {
+                assert_eq!(event.header.words as usize, event.words.len());
+            });
         }
     }
 }

@@ -177,7 +177,8 @@ impl Daemon {
         if self.running().iter().filter(is_theirs).count() >= most {
             refuse!(
                 OverLimit,
-                "you already have {most} sessions running (limits.sessions_per_user); stop one first"
+                "you already have {most} sessions running (limits.sessions_per_user); stop one \
+                 first"
             );
         }
         let session =

@@ -14,8 +14,13 @@ use tonic_reflection::server::Builder;
 
 use super::daemon::{Daemon, Peer};
 use super::watch;
+use crate::agent;
+use crate::analysis::causal;
 use crate::catalog::Catalog;
+use crate::probe::doctor;
 use crate::refusal::{Refusal, refuse};
+use crate::target::process_of_thread;
+use crate::text::shortened;
 
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 64;
@@ -96,7 +101,7 @@ fn status(error: anyhow::Error) -> Status {
         None => {
             tracing::error!("{text}");
             // A verifier's log is long, and gRPC carries the message in a header.
-            Status::internal(crate::text::shortened(&text, 2000))
+            Status::internal(shortened(&text, 2000))
         }
     }
 }
@@ -196,21 +201,16 @@ impl Tracer for Service {
         request: Request<proto::CausalRequest>,
     ) -> Reply<proto::CausalProfile> {
         self.handle(request, |daemon, peer, request| {
-            crate::analysis::causal::profile(
-                &daemon.recording(peer.client, request.session)?.0,
-                &request,
-            )
+            causal::profile(&daemon.recording(peer.client, request.session)?.0, &request)
         })
         .await
     }
 
     async fn get_agents(&self, request: Request<Empty>) -> Reply<proto::Agents> {
         self.handle(request, |daemon, peer, _| {
-            let is_theirs = |pid| {
-                crate::target::process_of_thread(pid)
-                    .is_some_and(|(_, uid)| peer.client.may_read(uid))
-            };
-            crate::agent::of_host(&daemon.config().host.sysfs, is_theirs)
+            let is_theirs =
+                |pid| process_of_thread(pid).is_some_and(|(_, uid)| peer.client.may_read(uid));
+            agent::of_host(&daemon.config().host.sysfs, is_theirs)
         })
         .await
     }
@@ -226,7 +226,7 @@ impl Tracer for Service {
 
     async fn doctor(&self, request: Request<Empty>) -> Reply<proto::Checkup> {
         self.handle(request, |daemon, peer, _| {
-            Ok(crate::probe::doctor::examine(&daemon.admit(peer.client)?.config.host.sysfs))
+            Ok(doctor::examine(&daemon.admit(peer.client)?.config.host.sysfs))
         })
         .await
     }

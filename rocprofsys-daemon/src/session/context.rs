@@ -19,6 +19,7 @@ use crate::config::Config;
 use crate::probe::{Probes, now};
 use crate::recording::Event;
 use crate::target::Library;
+use crate::text::printable;
 
 const MAX_GAPS: usize = 10_000;
 const MAX_NOTES: usize = 1_000;
@@ -93,7 +94,7 @@ impl Context {
             format!("There were more than {MAX_NOTES} such notes.")
         };
         if said.notes.insert(text.clone()) {
-            tracing::info!(session = self.origin.session, "{}", crate::text::printable(&text));
+            tracing::info!(session = self.origin.session, "{}", printable(&text));
             self.facts.lock().notes.insert(text.clone(), text);
         }
     }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
 use super::Context;
-use crate::probe::Ring;
+use crate::probe::{Ring, now};
 use crate::recording::Event;
 use crate::target::Space;
 use crate::target::elf::StackBytes;
@@ -51,7 +51,7 @@ impl Unwinder {
     }
 
     pub fn step(&mut self, context: &Context) {
-        let start = crate::probe::now();
+        let start = now();
         loop {
             let (copies, emptied) = read_copies(&mut self.ring);
             let caught_up = emptied || copies.last().is_some_and(|(copy, _)| copy.time > start);

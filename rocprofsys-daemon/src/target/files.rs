@@ -15,6 +15,7 @@ use rustix::fs::{AtFlags, FileType, MemfdFlags, Mode, OFlags, ResolveFlags, Stat
 
 use super::{Process, patience};
 use crate::config::Limits;
+use crate::mount::mount_privately;
 
 /// Tells files apart. The change time is in it because overlayfs keeps a file's number when it
 /// replaces the file beneath.
@@ -90,7 +91,7 @@ impl Located {
         {
             return Ok(());
         }
-        let control = crate::mount::mount_privately("fusectl")?;
+        let control = mount_privately("fusectl")?;
         let listing = std::fs::read_dir(format!("/proc/self/fd/{}", control.as_raw_fd()))?;
         let connections = listing.flatten().collect_vec();
         let device = self.status.stx_dev_minor.to_string();

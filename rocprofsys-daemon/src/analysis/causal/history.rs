@@ -19,7 +19,7 @@ pub enum Bond {
     /// A lock or an exit: the waker does not need the sleeper.
     OneWay,
     Barrier,
-    /// A condition, semaphore or pipe. If it guards a bounded queue, the waker cannot run far ahead.
+    /// A condition, semaphore or pipe. If its queue is bounded, the waker cannot run far ahead.
     Queue,
 }
 

@@ -90,37 +90,50 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
-        /// Simulates the faster program on its own clocks, and compares. Each step has a thread
-        /// work, perhaps in the candidate, and then wait for another.
         #[test]
-        fn credits_equal_the_time_that_a_faster_program_saves(steps in prop::collection::vec((0..4usize, 0..4usize, 0..1000u64, any::<bool>()), 0..60)) {
-            const SPEEDUPS: [f64; 3] = [0.0, 0.25, 1.0];
-            let mut ledger = Ledger::<3>::new(4);
-            let mut real = [0u64; 4];
-            let mut faster = [[0.0f64; 3]; 4];
-            for (thread, other, work, in_candidate) in steps {
-                let saved = SPEEDUPS.map(|speedup| if in_candidate { speedup * work as f64 } else { 0.0 });
-                ledger.process(thread, saved);
-                real[thread] += work;
-                faster[thread] = std::array::from_fn(|lane| faster[thread][lane] + work as f64 - saved[lane]);
-                if real[other] >= real[thread] {
-                    ledger.preblock(thread, real[thread]);
-                    ledger.postblock(thread, Some(other), real[other]);
-                } else {
-                    ledger.hold_back(thread, other, (real[thread] - real[other]) as f64);
-                }
-                real[thread] = real[thread].max(real[other]);
-                faster[thread] = std::array::from_fn(|lane| faster[thread][lane].max(faster[other][lane]));
-
-                let [none, some, all] = ledger.local(thread);
-                prop_assert_eq!([none, some, all], faster[thread].map(|time| real[thread] as f64 - time));
-                prop_assert!(none == 0.0 && some <= all && all <= ledger.total_delay([0.0; 3])[2]);
-            }
-            let baseline = ledger.sync();
-            prop_assert!((0..4).all(|thread| ledger.local(thread) == baseline) && ledger.total_delay(baseline) == [0.0; 3]);
+        fn credits_equal_the_time_that_a_faster_program_saves(
+            steps in prop::collection::vec((0..4usize, 0..4usize, 0..1000u64, any::<bool>()), 0..60)
+        ) {
+            compare_with_a_simulation(steps);
         }
+    }
+
+    /// Runs the faster program on its own clocks. Each step has a thread work, perhaps in the
+    /// candidate, and then wait for another.
+    fn compare_with_a_simulation(steps: Vec<(usize, usize, u64, bool)>) {
+        const SPEEDUPS: [f64; 3] = [0.0, 0.25, 1.0];
+        let mut ledger = Ledger::<3>::new(4);
+        let mut real = [0u64; 4];
+        let mut faster = [[0.0f64; 3]; 4];
+        for (thread, other, work, in_candidate) in steps {
+            let saved =
+                SPEEDUPS.map(|speedup| if in_candidate { speedup * work as f64 } else { 0.0 });
+            ledger.process(thread, saved);
+            real[thread] += work;
+            faster[thread] =
+                std::array::from_fn(|lane| faster[thread][lane] + work as f64 - saved[lane]);
+            if real[other] >= real[thread] {
+                ledger.preblock(thread, real[thread]);
+                ledger.postblock(thread, Some(other), real[other]);
+            } else {
+                ledger.hold_back(thread, other, (real[thread] - real[other]) as f64);
+            }
+            real[thread] = real[thread].max(real[other]);
+            faster[thread] =
+                std::array::from_fn(|lane| faster[thread][lane].max(faster[other][lane]));
+
+            let [none, some, all] = ledger.local(thread);
+            assert_eq!([none, some, all], faster[thread].map(|time| real[thread] as f64 - time));
+            assert!(none == 0.0 && some <= all && all <= ledger.total_delay([0.0; 3])[2]);
+        }
+        let baseline = ledger.sync();
+        assert!((0..4).all(|thread| ledger.local(thread) == baseline));
+        assert_eq!(ledger.total_delay(baseline), [0.0; 3]);
     }
 
     #[test]

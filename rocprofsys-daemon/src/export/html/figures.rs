@@ -33,7 +33,8 @@ fn frames(shares: Vec<&StackShare>, depth: usize, parent_ns: u64, total_ns: u64)
         div.row {
             @for (ns, name, shares) in visible {
                 @let source = shares[0].sources.iter().rev().nth(depth).map_or("", String::as_str);
-                @let tip = format!("{name} {source}\n{} ({:.1}%)", duration(ns), share(ns, total_ns));
+                @let percent = share(ns, total_ns);
+                @let tip = format!("{name} {source}\n{} ({percent:.1}%)", duration(ns));
                 div style=(width(share(ns, parent_ns))) {
                     div.name style={ "--hue:" (hue(name)) } title=(tip) { (name) }
                     (frames(shares, depth + 1, ns, total_ns))
@@ -81,7 +82,9 @@ pub fn wait_for_graph(edges: &[Edge], label: impl Fn(u32) -> String) -> Markup {
                 rect.box x="1" y=(middle[&tid] - 14) width=(RIGHT - 1) height="28" rx="4" {}
                 text x="10" y=(middle[&tid] + 4) {
                     (label(tid))
-                    @if let Some(wait) = wait { " waits for " (printable(name_or_address(wait.lock))) }
+                    @if let Some(wait) = wait {
+                        " waits for " (printable(name_or_address(wait.lock)))
+                    }
                 }
             }
             @for edge in &edges {

@@ -118,7 +118,7 @@ impl<'a> Subjects<'a> {
         let extent = |task: &&Task| {
             let sp = task.registers.sp;
             let map = maps.get(maps.partition_point(|map| map.address.1 <= sp));
-            // Faulting in a file's page would hold the target's mmap lock for as long as that takes.
+            // Faulting in a file's page would hold the target's mmap lock while that lasts.
             let anonymous = map.filter(|map| map.address.0 <= sp && map.inode == 0);
             let end = anonymous.map_or(sp, |map| map.address.1);
             (sp, (end - sp).min(MAX_STACK_BYTES) as usize)

@@ -113,7 +113,10 @@ fn objdump_agrees_with_every_site_in_glibc_libnuma_and_rocr() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(2000) })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        ..ProptestConfig::with_cases(2000)
+    })]
 
     /// Runs random code along a random path, and watches the chosen site.
     #[test]
