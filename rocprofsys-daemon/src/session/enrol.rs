@@ -14,7 +14,7 @@ use crate::target::{Census, Selector};
 
 /// A census reads all of `/proc`, so on a busy host it is taken less often.
 pub fn census_pace() -> Pace {
-    Pace::new(0.2, Duration::ZERO)
+    Pace::new(0.2).at_least_every(Duration::from_secs(15))
 }
 
 pub struct Enrolled {

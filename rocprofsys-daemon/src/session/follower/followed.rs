@@ -1,7 +1,6 @@
 //! One process of a session, and how far its probes can be trusted.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use rocprofsys_common::task::Task;
 use rocprofsys_proto as proto;
@@ -55,7 +54,7 @@ impl Followed {
             scan_at: Some(0),
             retry_after: None,
             exited: None,
-            residency: Pace::new(RESIDENCY_PERCENT, Duration::ZERO),
+            residency: Pace::new(RESIDENCY_PERCENT),
         }
     }
 

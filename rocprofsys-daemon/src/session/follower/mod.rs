@@ -77,7 +77,8 @@ impl Follower {
             lost_access: false,
             last_tick: context.origin.started,
             census: enrol::census_pace(),
-            anchoring: Pace::new(context.config.limits.attach_time_percent, ANCHORING_HORIZON),
+            anchoring: Pace::new(context.config.limits.attach_time_percent)
+                .in_bursts(ANCHORING_HORIZON),
         }
     }
 
