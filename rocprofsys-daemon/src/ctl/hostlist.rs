@@ -46,8 +46,8 @@ fn items(word: &str) -> impl Iterator<Item = &str> {
 /// How many names an item has, so that too many are refused before they are made.
 fn size(item: &str) -> f64 {
     let of_range = |range: &str| {
-        let bounds = range.split('-').flat_map(str::parse::<f64>).minmax().into_option();
-        bounds.map_or(1.0, |(first, last)| last - first + 1.0)
+        let bounds = range.split('-').flat_map(str::parse::<u64>).minmax().into_option();
+        bounds.map_or(1.0, |(first, last)| (last - first) as f64 + 1.0)
     };
     let brackets = item.split('[').skip(1).flat_map(|rest| rest.split(']').next());
     brackets.map(|bracket| bracket.split(',').map(of_range).sum::<f64>()).product()
@@ -69,6 +69,8 @@ mod tests {
         );
         assert_eq!(expand("a[1-200],b[1-200]").unwrap().len(), 400);
         assert!(expand("gpu[1-99999999999]").unwrap_err().to_string().contains("more than 20000"));
+        let past_a_floats_precision = "[1000000000000000000-1000000000000000060]".repeat(3);
+        assert!(expand(&past_a_floats_precision).unwrap_err().to_string().contains("more than"));
         assert!(expand("gpu[1-").unwrap_err().to_string().contains("not a hostlist"));
     }
 
