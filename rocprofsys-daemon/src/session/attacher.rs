@@ -63,6 +63,10 @@ impl Anchors {
         self.held.values().map(|held| held.since).min()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty() && self.inherited.is_empty()
+    }
+
     pub fn has_inherited(&self) -> bool {
         !self.inherited.is_empty()
     }

@@ -27,7 +27,7 @@ pub struct Followed {
     pub tid: Option<u32>,
     /// Until this time, all its code is known to have been probed.
     pub probed_until: u64,
-    /// It has had an `exec` or a `dlopen` since it was last scanned.
+    /// It may have code without probes, as after an `exec` or a `dlopen`.
     pub has_new_code: bool,
     pub scan_at: Option<u64>,
     retry_after: Option<u64>,
@@ -78,6 +78,7 @@ impl Followed {
     /// The kernel's filter follows the anchoring thread, so its exit lets the breakpoints go.
     pub fn lose_thread(&mut self, context: &Context, time: u64) {
         context.members.set_process(self.fact.pid, None);
+        self.has_new_code |= self.anchors.is_empty();
         janitor::drop_later(std::mem::take(&mut self.anchors));
         // Most often the whole process is exiting, and will have by then.
         self.tid = None;

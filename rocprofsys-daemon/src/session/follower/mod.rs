@@ -346,9 +346,7 @@ impl Follower {
         process.exited = Some(time);
         self.lost_access = false;
         context.members.note_exit(pid, time);
-        let never_probed = process.tid.is_some()
-            && process.anchors.held_since().is_none()
-            && !process.anchors.has_inherited();
+        let never_probed = process.tid.is_some() && process.anchors.is_empty();
         if !self.attacher.is_empty()
             && !self.selector.is_whole_host()
             && (process.has_new_code || never_probed)

@@ -77,6 +77,7 @@ impl Follower {
         if !lacking.is_empty() && !is_in_time && !self.anchoring.is_due() {
             // A later tick tries again. By then its parent's anchors may have gone.
             process.anchors.distrust_inherited();
+            process.has_new_code = true;
             return context.note(TOO_MANY_NEWCOMERS.into());
         }
         let mut anchor =
