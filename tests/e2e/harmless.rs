@@ -1,5 +1,7 @@
 //! The target's behaviour never changes.
 
+use std::time::Instant;
+
 use rocprofsys_tests::{Daemon, Json, Workload};
 use rustix::process::Signal;
 use serde_json::json;
@@ -49,10 +51,14 @@ fn a_library_rebuilt_in_place_does_not_get_the_old_ones_probes() {
             .arg(rocprofsys_tests::WORKLOADS),
     );
     let session = daemon.attach(&job, "--domain hsa_core,hsa_amd_ext,marker");
+    let start = Instant::now();
     job.nudge();
     assert_eq!(job.read_line(), "ready");
+    assert!(start.elapsed().as_secs() < 40, "the copy waited for the kernel to break our lease");
     rocprofsys_tests::eventually("the new probes", || {
-        session.report()["gaps"].mentions("library.so").then_some(())
+        let report = session.report();
+        let has_exits = report["coverage"].with("function", "hsa_init")["status"] == "full";
+        (has_exits && report["gaps"].mentions("library.so")).then_some(())
     });
     assert_eq!(job.step()["status"], 0x1000);
     assert_eq!(

@@ -87,6 +87,21 @@ impl Attacher {
             || self.groups.values().any(|attached| attached.group.has_a_writer_waiting())
     }
 
+    /// Switches off the groups that hold a site no longer needed, or a file that someone is waiting
+    /// to write. They close once every process has been through [`release`](Self::release).
+    pub fn prune(&mut self, probes: &Probes, needs: &BTreeMap<Key, Need>) -> Result<()> {
+        let outdated = self.groups.extract_if(.., |_, attached| {
+            attached.group.has_a_writer_waiting()
+                || !attached.sites.keys().all(|key| needs.contains_key(key))
+        });
+        for (_, mut attached) in outdated {
+            attached.write_sites(probes, |_, site| Site { roles: 0, ..site })?;
+            self.last_detach = now();
+            janitor::drop_later(attached);
+        }
+        Ok(())
+    }
+
     /// Takes the breakpoints of groups that have gone out of a process.
     pub fn release(&self, anchors: &mut Anchors) {
         janitor::drop_later(
@@ -94,20 +109,11 @@ impl Attacher {
         );
     }
 
-    /// Defines groups for the new needs, and switches off those that hold a site no longer needed.
+    /// Defines groups for the new needs, and brings the others' sites up to date.
     pub fn reconcile(&mut self, probes: &Probes, needs: &BTreeMap<Key, Need>) -> Result<()> {
-        let outdated = self.groups.extract_if(.., |_, attached| {
-            attached.group.has_a_writer_waiting()
-                || !attached.sites.keys().all(|key| needs.contains_key(key))
-        });
-        let mut outdated = outdated.map(|(_, attached)| attached).collect_vec();
-        for attached in &mut outdated {
-            attached.write_sites(probes, |_, site| Site { roles: 0, ..site })?;
-        }
-        self.last_detach = if outdated.is_empty() { self.last_detach } else { now() };
-        janitor::drop_later(outdated);
         for attached in self.groups.values_mut() {
-            attached.write_sites(probes, |key, _| needs[key].site)?;
+            attached
+                .write_sites(probes, |key, old| needs.get(key).map_or(old, |need| need.site))?;
         }
         // Sites at the same offset in their pages go to different groups.
         let is_new =

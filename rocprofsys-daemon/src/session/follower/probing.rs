@@ -23,6 +23,8 @@ impl Follower {
         for pid in self.live().collect_vec() {
             spaces.extend(self.plan(context, pid, false).map(|(space, _)| (pid, space)));
         }
+        let pruned = self.attacher.prune(&context.probes, &self.planner.needs);
+        context.optional("Some probes stayed longer than they were needed", pruned);
         self.reconcile(context);
         context.facts.lock().detached = self.attacher.last_detach;
         for process in self.processes.values_mut() {
