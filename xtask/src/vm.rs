@@ -122,7 +122,7 @@ fn boot(kernel: &Path, script: &str) -> Result<()> {
     sh.change_dir(kernel);
     eprintln!("Testing on {name}; its console is in {}", kernel.join("console").display());
     // With a thread for each CPU, QEMU 7 can run stale code after the kernel has patched itself,
-    // as it does at each attach, and the guest panics on a stray int3.
+    // as it does at each attach, and the guest panics or spins on a stray int3.
     let machine = "-machine q35 -accel tcg,thread=single -cpu max -smp 2,sockets=2 -m 4G -nic none -display none -serial file:console -no-reboot \
         -object memory-backend-ram,id=m0,size=2G -numa node,memdev=m0,cpus=0 -object memory-backend-ram,id=m1,size=2G -numa node,memdev=m1,cpus=1 \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap -kernel vmlinuz -initrd initrd";
