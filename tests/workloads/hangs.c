@@ -153,9 +153,11 @@ int main(int argc, char **argv) {
     // As under a hung driver, nothing can have its address space: a reader of a file that never
     // answers holds the lock, and a writer queues behind it.
     MODE("wedged") {
-        spawn(read_remotely, mmap(NULL, 4096, PROT_READ, MAP_PRIVATE, open(argv[2], O_RDONLY), 0));
+        int file = open(argv[2], O_RDONLY);
+        void *page = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE, file, 0);
+        close(file), spawn(read_remotely, page);
         SAY("{}"), await_line(), pthread_barrier_wait(&both), sleep_ms(500), SAY("{}");
-        mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        munmap(page, 4096);
     }
     MODE("healthy") {
         if (argc < 4) spawn(change_order, NULL);
