@@ -192,6 +192,7 @@ impl Follower {
             self.scan(context, pid, false);
         }
         self.survey(context, false);
+        self.vary_sampling(context);
         let gone = self
             .processes
             .extract_if(.., |_, process| process.exited.is_some_and(|exit| exit + GRACE < start));
@@ -204,6 +205,14 @@ impl Follower {
             self.replan(context);
         }
         Ok(())
+    }
+
+    /// A job whose steps kept time with the samples would be seen at the same points of each.
+    fn vary_sampling(&self, context: &Context) {
+        if self.selection.filter.has_domain(domain::SAMPLE) {
+            let period = context.origin.sample_period_ns * (970 + now() % 61) / 1000;
+            context.optional("No CPU samples were taken", context.probes.sample(Some(period)));
+        }
     }
 
     fn survey(&mut self, context: &Context, forced: bool) {
