@@ -7,7 +7,7 @@ use std::time::Instant;
 use rocprofsys_proto::target::Kind;
 use rocprofsys_proto::tracer_client::TracerClient;
 use rocprofsys_proto::{
-    CausalRequest, Empty, SessionId, SetRequest, StartRequest, Target, WatchRequest,
+    CausalRequest, Empty, SessionId, SetRequest, StartRequest, SyncRequest, Target, WatchRequest,
 };
 use rocprofsys_tests::{Daemon, Json, TOOLS, Workload, shell};
 use serde_json::Value;
@@ -83,9 +83,10 @@ fn time_all(daemon: &Daemon, input: &str, mut job: Workload, domain: Option<&str
 
 /// Those that read a recording get `recorded`; the others get a new session on the job.
 async fn time_calls(daemon: &Daemon, pid: u32, recorded: SessionId) {
-    let address = format!("unix://{}", daemon.path("socket").display());
-    let mut client =
-        TracerClient::connect(address).await.unwrap().max_decoding_message_size(usize::MAX);
+    let mut client = TracerClient::connect(daemon.address())
+        .await
+        .unwrap()
+        .max_decoding_message_size(usize::MAX);
     macro_rules! time {
         ($call:ident($request:expr)) => {{
             let start = Instant::now();
@@ -97,7 +98,7 @@ async fn time_calls(daemon: &Daemon, pid: u32, recorded: SessionId) {
     let target = Target { kind: Some(Kind::Pid(pid)) };
     let request = StartRequest { target: Some(target.clone()), ..StartRequest::default() };
     let session = time!(start(request)).session;
-    time!(sync(SessionId { session }));
+    time!(sync(SyncRequest { session, last: true }));
     time!(set(SetRequest { session, domains: vec!["wait".into()] }));
     time!(watch(WatchRequest { session, domains: Vec::new() }));
     time!(stop(SessionId { session }));

@@ -3,6 +3,9 @@
 use std::fs;
 use std::process::Command;
 
+use rocprofsys_proto::target::Kind;
+use rocprofsys_proto::tracer_client::TracerClient;
+use rocprofsys_proto::{StartRequest, SyncRequest, Target};
 use rocprofsys_tests::{Daemon, Json, WORKLOADS, Workload, ctl, eventually};
 use serde_json::{Value, json};
 
@@ -45,6 +48,27 @@ fn a_library_loaded_later_is_probed_and_its_gap_is_stated() {
         json!({"HSA_STATUS_SUCCESS": 5})
     );
     assert!(report["not_measured"].mentions("the probes in libstub.so came late"));
+}
+
+/// The daemon may notice a library by itself, before the launcher asks it to look.
+#[test]
+fn probes_are_late_only_once_a_launcher_has_let_go() {
+    let daemon = Daemon::start();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let mut client = runtime.block_on(TracerClient::connect(daemon.address())).unwrap();
+    let mut has_gap = |last| {
+        let mut job = Workload::start(&format!("loader late {WORKLOADS}/libstub.so"));
+        let target = Some(Target { kind: Some(Kind::Pid(job.pid())) });
+        let request = StartRequest { target, launched: true, ..StartRequest::default() };
+        let session = runtime.block_on(client.start(request)).unwrap().into_inner().session;
+        runtime.block_on(client.sync(SyncRequest { session, last })).unwrap();
+        job.step();
+        eventually("the library's probes", || {
+            daemon.json(&format!("report {session}"))["coverage"].mentions("libstub").then_some(())
+        });
+        daemon.json(&format!("stop {session}"))["gaps"].mentions("came late")
+    };
+    assert_eq!([has_gap(false), has_gap(true)], [false, true]);
 }
 
 #[test]

@@ -96,6 +96,11 @@ impl Daemon {
         self.directory.path().join(name)
     }
 
+    /// For a gRPC client.
+    pub fn address(&self) -> String {
+        format!("unix://{}", self.path("socket").display())
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use rocprofsys_proto::target::Kind;
-use rocprofsys_proto::{Empty, Report, Session, SessionId, StartRequest, Target, WatchRequest};
+use rocprofsys_proto::{
+    Empty, Report, Session, SessionId, StartRequest, SyncRequest, Target, WatchRequest,
+};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::arguments::Options;
@@ -52,9 +54,10 @@ pub async fn run(
         if let Stop::Exited(code) = stop {
             break code;
         }
+        let last = matches!(stop, Stop::Entry);
         // If the session has ended already, its report will say why. The program runs regardless.
-        let _ = connection.client.sync(id).await;
-        if let Stop::Entry = stop {
+        let _ = connection.client.sync(SyncRequest { session: id.session, last }).await;
+        if last {
             launched.release()?;
             let mut exit = launched.wait();
             let mut time = std::pin::pin!(progress::show_time(options.duration));

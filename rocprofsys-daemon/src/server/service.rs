@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rocprofsys_proto::tracer_server::{Tracer, TracerServer};
-use rocprofsys_proto::{self as proto, Chunk, Empty, Report, SessionId};
+use rocprofsys_proto::{self as proto, Chunk, Empty, Report, SessionId, SyncRequest};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::{Router, Server, UdsConnectInfo};
 use tonic::{Request, Response, Status};
@@ -136,9 +136,9 @@ impl Tracer for Service {
         .await
     }
 
-    async fn sync(&self, request: Request<SessionId>) -> Reply<Empty> {
-        self.handle(request, |daemon, peer, id| {
-            daemon.session(peer.client, id.session)?.sync().map(|()| Empty {})
+    async fn sync(&self, request: Request<SyncRequest>) -> Reply<Empty> {
+        self.handle(request, |daemon, peer, SyncRequest { session, last }| {
+            daemon.session(peer.client, session)?.sync(last).map(|()| Empty {})
         })
         .await
     }

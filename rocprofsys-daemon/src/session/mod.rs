@@ -249,8 +249,8 @@ impl Session {
         self.with_follower(|follower| follower.select(&self.context, Some(selection)))?
     }
 
-    pub fn sync(&self) -> Result<()> {
-        self.with_follower(|follower| follower.sync(&self.context))
+    pub fn sync(&self, last: bool) -> Result<()> {
+        self.with_follower(|follower| follower.sync(&self.context, last))
     }
 
     fn with_follower<T>(&self, act: impl FnOnce(&mut Follower) -> T) -> Result<T> {

@@ -41,7 +41,7 @@ pub struct Follower {
     planner: Planner,
     attacher: Attacher,
     budget: Budget,
-    /// The process that is not running, so that nothing is missed while its probes go in.
+    /// The process whose launcher lets it run no new code until that has been probed.
     held: Option<u32>,
     starting: bool,
     /// Whether the last process to leave did so by becoming another user's.
@@ -62,6 +62,10 @@ impl Follower {
     ) -> Self {
         Self {
             notices,
+            held: match selector.kind {
+                Kind::Pid(pid) if context.origin.launched => Some(pid),
+                _ => None,
+            },
             selector,
             selection,
             processes: BTreeMap::new(),
@@ -72,7 +76,6 @@ impl Follower {
             planner: Planner::new(progress),
             attacher: Attacher::default(),
             budget,
-            held: None,
             starting: true,
             lost_access: false,
             last_tick: context.origin.started,
@@ -146,12 +149,13 @@ impl Follower {
     }
 
     /// Probes what a launched program has mapped so far, while its launcher holds it still.
-    pub fn sync(&mut self, context: &Context) {
+    pub fn sync(&mut self, context: &Context, last: bool) {
         self.read_notices(context);
         if let Kind::Pid(pid) = self.selector.kind {
-            self.held = Some(pid).filter(|_| context.origin.launched);
             self.scan(context, pid, true);
-            context.facts.lock().released = self.held.take().map_or(0, |_| now());
+        }
+        if last && self.held.take().is_some() {
+            context.facts.lock().released = now();
         }
     }
 
