@@ -3,10 +3,10 @@
 //! Closing an event waits for RCU, so one for each site would make a stop take seconds. Unlike a
 //! `uprobe_multi` link, a group works before Linux 6.6 and is inherited across `fork`.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use super::lease::Lease;
 use super::tracefs::Definition;
 pub use super::tracefs::{is_same_file, sweep};
+use crate::target::Identity;
 
 const MAX_SPARES: usize = 64;
 
@@ -30,8 +31,8 @@ struct Pool {
     spare: Vec<Registration>,
 }
 
-/// Whether they are uretprobes, and each site's device, inode, change time and offset.
-type Sites = (bool, Vec<[u64; 4]>);
+/// Whether they are uretprobes, and each site's file and offset.
+type Sites = (bool, BTreeSet<(Identity, u64)>);
 
 struct Registration {
     sites: Sites,
@@ -61,17 +62,15 @@ pub struct Anchor {
 
 impl Registration {
     fn obtain(files: Vec<(&File, u64)>, returns: bool) -> Result<Self> {
-        let identify = |&(file, offset): &(&File, u64)| {
-            file.metadata().map(|m| [m.dev(), m.ino(), m.ctime_nsec() as u64, offset])
-        };
-        let sites: Vec<_> = files.iter().map(identify).try_collect()?;
-        let sites: Sites = (returns, sites.into_iter().sorted().collect());
+        let identify =
+            |&(file, offset): &(&File, u64)| Identity::of(file).map(|identity| (identity, offset));
+        let sites: Sites = (returns, files.iter().map(identify).try_collect()?);
         if let Some(spare) = POOL.lock().spare.extract_if(.., |spare| spare.sites == sites).next() {
             return Ok(spare);
         }
         // The kernel remembers a site's instruction for as long as any event has it.
         let is_outdated =
-            |old: &[u64; 4]| sites.1.iter().any(|new| old[..2] == new[..2] && old[2] != new[2]);
+            |(old, _): &(Identity, u64)| sites.1.iter().any(|(new, _)| new.replaces(old));
         let outdated = POOL
             .lock()
             .spare

@@ -19,7 +19,7 @@ use crate::mount::mount_privately;
 
 /// Tells files apart. The change time is in it because overlayfs keeps a file's number when it
 /// replaces the file beneath.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Identity {
     pub device: (u32, u32),
     pub inode: u64,
@@ -38,6 +38,11 @@ impl Identity {
             modified: (status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec),
             changed: (status.stx_ctime.tv_sec, status.stx_ctime.tv_nsec),
         })
+    }
+
+    /// Whether this is the same file as `old`, with other contents.
+    pub fn replaces(&self, old: &Self) -> bool {
+        (self.device, self.inode) == (old.device, old.inode) && self != old
     }
 }
 

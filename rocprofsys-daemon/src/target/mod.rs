@@ -14,6 +14,7 @@ mod space;
 pub mod workload;
 
 pub use census::{Census, process_of_thread, usable_cpus};
+pub use files::Identity;
 pub use library::{Binary, Library};
 pub use patience::Silent;
 pub use process::Process;
