@@ -43,6 +43,8 @@ pub struct Recorder {
     /// By process and address.
     asked_about: FxHashSet<(u32, u64)>,
     addresses_kept: usize,
+    /// The last of them, which the next event most often repeats.
+    last_asked: (u32, u64),
     /// Calls and returns by function, since they were last metered.
     hits: FxHashMap<u16, [u64; 2]>,
 }
@@ -62,6 +64,7 @@ impl Recorder {
             lock_totals: HashMap::new(),
             asked_about: FxHashSet::default(),
             addresses_kept: 0,
+            last_asked: (0, 0),
             hits: FxHashMap::default(),
         }
     }
@@ -134,7 +137,8 @@ impl Recorder {
                 1;
         }
         let mut want = |address, wanted| {
-            if self.asked_about.insert((header.pid, address)) {
+            let key = (header.pid, address);
+            if std::mem::replace(&mut self.last_asked, key) != key && self.asked_about.insert(key) {
                 context.want(header.pid, header.time, address, wanted);
             }
         };
@@ -232,6 +236,7 @@ impl Recorder {
 
     /// Those of processes that have gone, once there are enough to be worth a pass.
     fn forget_addresses(&mut self, context: &Context) {
+        self.last_asked = (0, 0);
         if self.asked_about.len() > MAX_REMEMBERED_ADDRESSES {
             self.asked_about.clear();
         } else if self.asked_about.len() > 2 * self.addresses_kept {
