@@ -7,21 +7,13 @@ use rocprofsys_tests::{Daemon, Json, SOURCES, Workload, output_of, shell, worklo
 
 use crate::measure::{goal, median, milliseconds};
 
-const SHAPES: [&str; 13] = [
-    "race",
-    "barrier",
-    "pipeline",
-    "lock",
-    "io",
-    "crowd",
-    "pool",
-    "processes",
-    "spin",
-    "phases",
-    "readers",
-    "relay",
-    "prefetch",
-];
+/// Coz runs on these too.
+const FIRST: &str = "race barrier pipeline lock io";
+/// The replay's rules were made with these in view.
+const KNOWN: &str = "crowd pool processes spin phases readers relay prefetch spinlock scatter server \
+    logger dispatch stages openmp hotspin sharded";
+const UNSEEN: &str = "tasks ranks loader cache rpc team";
+const REGIONS: [&str; 2] = ["a", "b"];
 const SPEEDUPS: [u64; 3] = [10, 30, 60];
 
 fn rate(said: &str) -> f64 {
@@ -30,6 +22,22 @@ fn rate(said: &str) -> f64 {
 
 fn run(line: &str) -> f64 {
     rate(&output_of(&mut workload(&format!("shapes {line}"))))
+}
+
+/// The shape's own rate, and then each region's true gain at each speedup. One run is off by a few
+/// points now and then, so each is the median of three, taken in turn.
+fn truths(shape: &str) -> (f64, Vec<(&'static str, u64, f64)>) {
+    let changes = Vec::from_iter(REGIONS.iter().flat_map(|&region| SPEEDUPS.map(|s| (region, s))));
+    let rounds = [(); 3].map(|()| {
+        let faster = changes.iter().map(|(region, s)| run(&format!("{shape} 1 {region} {s}")));
+        (run(&format!("{shape} 1")), Vec::from_iter(faster))
+    });
+    let baseline = median(&mut rounds.each_ref().map(|round| round.0));
+    let gains = changes.iter().enumerate().map(|(position, &(region, speedup))| {
+        let rate = median(&mut rounds.each_ref().map(|round| round.1[position]));
+        (region, speedup, (1.0 - baseline / rate) * 100.0)
+    });
+    (baseline, gains.collect())
 }
 
 /// The shape's rate while traced, its profile, and the milliseconds that the profile took.
@@ -50,7 +58,7 @@ fn coz(daemon: &Daemon, shape: &str) -> (f64, Vec<Option<f64>>) {
     let program = daemon.path("shapes").display().to_string();
     let output = daemon.path(&format!("{shape}.coz")).display().to_string();
     shell(&format!(
-        "cc -O2 -pthread -DWITH_COZ -gdwarf-4 -gno-variable-location-views {SOURCES}/shapes.c -o {program} -ldl"
+        "cc -O2 -fopenmp -DWITH_COZ -gdwarf-4 -gno-variable-location-views {SOURCES}/shapes.c -o {program} -ldl"
     ));
     let mut rates = SPEEDUPS.map(|speedup| {
         rate(&shell(&format!(
@@ -79,74 +87,78 @@ fn coz(daemon: &Daemon, shape: &str) -> (f64, Vec<Option<f64>>) {
     };
     (
         median(&mut rates),
-        ["a", "b"]
-            .iter()
-            .flat_map(|region| SPEEDUPS.map(|speedup| gain(region, speedup)))
-            .collect(),
+        REGIONS.iter().flat_map(|region| SPEEDUPS.map(|speedup| gain(region, speedup))).collect(),
     )
 }
 
-pub fn accuracy_and_cost() {
-    let daemon = Daemon::start();
-    let mut errors = Vec::new();
-    let mut contained = 0;
-    let mut costs = Vec::new();
-    let mut coz_errors = Vec::new();
-    let mut coz_costs = Vec::new();
-    println!("  shape: slowdown; then true/predicted gain for a and b at 10, 30 and 60%");
-    for (position, shape) in SHAPES.into_iter().enumerate() {
-        let (traced, profile, _) = record(&daemon, &mut workload(&format!("shapes {shape}")), 5);
-        let mut baselines = Vec::new();
-        let faster = ["a", "b"].map(|region| {
-            baselines.push(run(&format!("{shape} 1")));
-            SPEEDUPS.map(|speedup| (region, speedup, run(&format!("{shape} 1 {region} {speedup}"))))
-        });
-        baselines.push(run(&format!("{shape} 1")));
-        let baseline = median(&mut baselines);
-        let mut truths = Vec::new();
-        costs.push((1.0 - traced / baseline) * 100.0);
-        print!("  {shape:10} {:4.1}% ", costs[position]);
-        for (region, speedup, rate) in faster.into_iter().flatten() {
-            let point = profile["candidates"].with("name", format!("work_{region}"))["curve"]
-                .with("speedup", speedup);
+/// Errors are in points, and costs in percent.
+#[derive(Default)]
+struct Scores {
+    errors: Vec<f64>,
+    costs: Vec<f64>,
+    outside_bounds: usize,
+}
+
+impl Scores {
+    fn add(&mut self, daemon: &Daemon, shape: &str) -> (f64, Vec<f64>) {
+        let (traced, profile, _) = record(daemon, &mut workload(&format!("shapes {shape}")), 5);
+        let (baseline, truths) = truths(shape);
+        let cost = (1.0 - traced / baseline) * 100.0;
+        self.costs.push(cost);
+        print!("  {shape:10} {cost:4.1}% ");
+        for &(region, speedup, truth) in &truths {
+            let curve = &profile["candidates"].with("name", format!("work_{region}"))["curve"];
+            let point = curve.with("speedup", speedup);
             let [predicted, low, high] =
                 ["program_speedup", "low", "high"].map(|key| point[key].as_f64().unwrap());
-            let truth = (1.0 - baseline / rate) * 100.0;
             print!(" {truth:5.1}/{predicted:<5.1}");
-            errors.push((predicted - truth).abs());
-            contained += usize::from((low..=high).contains(&truth));
-            truths.push(truth);
+            self.errors.push((predicted - truth).abs());
+            self.outside_bounds += usize::from(!(low..=high).contains(&truth));
         }
         println!();
-        if position < 5 {
-            let (rate, gains) = coz(&daemon, shape);
-            coz_costs.push((1.0 - rate / baseline) * 100.0);
-            coz_errors.extend(
-                gains
-                    .into_iter()
-                    .zip(truths)
-                    .filter_map(|(gain, truth)| Some((gain? - truth).abs())),
-            );
-        }
+        (baseline, truths.into_iter().map(|(.., truth)| truth).collect())
     }
-    let mean = |all: &[f64]| all.iter().sum::<f64>() / all.len() as f64;
-    let worst = |all: &[f64]| all.iter().copied().fold(0.0, f64::max);
-    goal("Mean error, points", mean(&errors), 2.0);
-    goal("Worst error, points", worst(&errors), 6.0);
-    goal(
-        "Truths outside the bounds, %",
-        100.0 - contained as f64 * 100.0 / errors.len() as f64,
-        10.0,
-    );
-    goal("Mean slowdown, %", mean(&costs), 3.0);
-    println!(
-        "Coz, from 15 s of each of the first five: {} of 30 points, mean error {:.1}, worst {:.1}; mean slowdown {:.0}%",
-        coz_errors.len(),
-        mean(&coz_errors),
-        worst(&coz_errors),
-        mean(&coz_costs)
-    );
-    let (_, profile, elapsed) = record(&daemon, workload("shapes pool").env("WORKERS", "64"), 10);
+
+    fn judge(&self) {
+        let Self { errors, costs, outside_bounds } = self;
+        goal("Mean error, points", mean(errors), 2.0);
+        goal("Worst error, points", worst(errors), 6.0);
+        let outside = *outside_bounds as f64 * 100.0 / errors.len() as f64;
+        goal(&format!("Truths outside the bounds, % of {}", errors.len()), outside, 10.0);
+        goal("Mean slowdown, %", mean(costs), 3.0);
+    }
+}
+
+fn mean(all: &[f64]) -> f64 {
+    all.iter().sum::<f64>() / all.len() as f64
+}
+
+fn worst(all: &[f64]) -> f64 {
+    all.iter().copied().fold(0.0, f64::max)
+}
+
+pub fn accuracy_and_cost() {
+    let daemon = &Daemon::start();
+    println!("  shape: slowdown; then true/predicted gain for a and b at 10, 30 and 60%");
+    let [mut ours, mut peer] = [(); 2].map(|()| Scores::default());
+    for shape in FIRST.split(' ') {
+        let (baseline, truths) = ours.add(daemon, shape);
+        let (rate, gains) = coz(daemon, shape);
+        peer.costs.push((1.0 - rate / baseline) * 100.0);
+        let error = |(gain, truth): (Option<f64>, f64)| Some((gain? - truth).abs());
+        peer.errors.extend(gains.into_iter().zip(truths).filter_map(error));
+    }
+    ours.judge();
+    let Scores { errors, costs, .. } = &peer;
+    println!("Coz, from 15 s of each: {} points, mean slowdown {:.0}%", errors.len(), mean(costs));
+    println!("Coz's mean error {:.1}, worst {:.1}", mean(errors), worst(errors));
+    for (title, shapes) in [("Unseen", UNSEEN), ("Known", KNOWN)] {
+        println!("{title} when the rules were made");
+        let mut scores = Scores::default();
+        shapes.split(' ').for_each(|shape| drop(scores.add(daemon, shape)));
+        scores.judge();
+    }
+    let (_, profile, elapsed) = record(daemon, workload("shapes pool").env("WORKERS", "64"), 10);
     assert!(profile["reason"] == "", "{}", profile["reason"]);
     goal("All curves of 64 threads for 10 s, in ms", elapsed, 1000.0);
 }

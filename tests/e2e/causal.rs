@@ -3,7 +3,9 @@
 
 use std::time::Duration;
 
-use rocprofsys_tests::{Daemon, Json, WORKLOADS, Workload, ctl, json_of, output_of, workload};
+use rocprofsys_tests::{
+    Daemon, Json, WORKLOADS, Workload, ctl, eventually, json_of, output_of, workload,
+};
 use serde_json::{Value, json};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
@@ -22,6 +24,11 @@ fn stored_recordings_give_the_true_speedups() {
         ("pipeline", "work_b", [10, 30, 60], [10.0, 30.0, 40.0]),
         ("pipeline", "work_a", [10, 30, 60], [0.0; 3]),
         ("spin", "work_a", [10, 30, 60], [10.0, 30.0, 40.0]),
+        ("logger", "work_a", [10, 30, 60], [10.0, 30.0, 57.0]),
+        ("crowd", "work_b", [10, 30, 60], [3.0, 10.0, 19.0]),
+        ("openmp", "work_a", [10, 30, 60], [3.0, 10.0, 21.0]),
+        ("spinlock", "work_a", [10, 30, 60], [10.0, 30.0, 49.0]),
+        ("spinlock", "work_b", [10, 30, 60], [0.0; 3]),
     ] {
         let predicted = gains(
             &json_of(&mut ctl(&format!("--json causal {FIXTURES}/v1-{shape}.recording"))),
@@ -72,6 +79,22 @@ fn a_live_session_gives_curves_and_credits_over_grpc() {
             && credits.contains(&profile["total_delay_ns"].number()),
         "{profile}"
     );
+}
+
+#[test]
+fn the_code_under_a_spin_lock_is_found_however_the_lock_is_linked() {
+    let daemon = Daemon::start();
+    for program in ["shapes", "shapes_without_stubs", "shapes_static"] {
+        let job = Workload::launch(&mut workload(&format!("{program} spinlock 60")));
+        let session = daemon.attach(&job, "--causal --progress progress_point");
+        let candidates = eventually("samples of both regions", || {
+            let candidates = session.json("causal")["candidates"].take();
+            let has = |name| candidates.column("name").contains(&&json!(name));
+            (has("work_a") && has("work_b")).then_some(candidates)
+        });
+        let held = candidates.with("name", "[holding a spin lock]");
+        assert_eq!(held["leads_to"], "work_a", "{program}: {candidates}");
+    }
 }
 
 #[test]

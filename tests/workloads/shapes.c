@@ -1,6 +1,6 @@
 // Threaded programs whose true causal profile can be measured.
 //
-//   cc -O2 -g -pthread shapes.c -o shapes
+//   cc -O2 -g -fopenmp shapes.c -o shapes
 //   ./shapes SHAPE SECONDS [REGION PERCENT]
 //
 // Each shape calls progress_point() once per unit of work and prints its rate.
@@ -39,6 +39,13 @@ static pthread_t spawn(body run) {
     pthread_t thread;
     if (pthread_create(&thread, NULL, run, NULL)) abort();
     return thread;
+}
+
+// From half of the units to one and a half times as many.
+static long about(long units) {
+    static __thread unsigned seed;
+    if (!seed) seed = gettid();
+    return units / 2 + rand_r(&seed) % units;
 }
 
 // race: fork two threads and join both. Speeding up a helps until b is the slower.
@@ -182,8 +189,6 @@ static void *phases(void *unused) {
     return unused;
 }
 
-// Those below were written once the rules and the bounds were fixed, and have shaped neither.
-
 // readers: two threads read (b) under one rwlock, and one of them also writes (a).
 static pthread_rwlock_t table = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 static void *reader(void *writes) {
@@ -225,10 +230,146 @@ static void *prefetch(void *unused) {
     return unused;
 }
 
+// spinlock: two threads do a under a spin lock and b outside it.
+static pthread_spinlock_t busy;
+static void *spin_locker(void *unused) {
+    for (;;) {
+        pthread_spin_lock(&busy);
+        work_a(2400);
+        pthread_spin_unlock(&busy);
+        work_b(1500);
+        progress_point();
+    }
+    return unused;
+}
+static void *spinlock(void *unused) { pthread_spin_init(&busy, 0); spawn(spin_locker); return spin_locker(unused); }
+
+// scatter: a parent prepares a step (a), and four processes, more than there are cores, do it (b).
+static void *scatter(void *unused) {
+    int orders[4][2], results[2];
+    char byte = 0;
+    if (pipe(results)) abort();
+    for (int i = 0; i < 4; i++) {
+        if (pipe(orders[i])) abort();
+        if (fork()) continue;
+        close(orders[i][1]);
+        while (read(orders[i][0], &byte, 1) == 1) { work_b(2000); if (write(results[1], &byte, 1) != 1) break; }
+        _exit(0);
+    }
+    for (;;) {
+        work_a(2500);
+        for (int i = 0; i < 4; i++) if (write(orders[i][1], &byte, 1) != 1) abort();
+        for (int i = 0; i < 4; i++) if (read(results[0], &byte, 1) != 1) abort();
+        progress_point();
+    }
+    return unused;
+}
+
+// server: five clients think (b), pause, and queue for one mutex (a).
+static void *client(void *unused) {
+    for (;;) {
+        work_b(1800);
+        usleep(3000);
+        pthread_mutex_lock(&guard);
+        work_a(1000);
+        pthread_mutex_unlock(&guard);
+        progress_point();
+    }
+    return unused;
+}
+static void *server(void *unused) {
+    for (int i = 1; i < 5; i++) spawn(client);
+    return client(unused);
+}
+
+// logger: a thread works (a) and logs under a mutex, which a flusher (b) holds now and then.
+static void *flusher(void *unused) {
+    for (;;) { usleep(9000); pthread_mutex_lock(&guard); work_b(1500); pthread_mutex_unlock(&guard); }
+    return unused;
+}
+static void *logger(void *unused) {
+    spawn(flusher);
+    for (;;) { work_a(2000); pthread_mutex_lock(&guard); progress_point(); pthread_mutex_unlock(&guard); }
+    return unused;
+}
+
+// dispatch: one thread prepares items (a) for three workers (b), more than there are cores.
+static sem_t full[2], room[2];
+static void put_item(int queue) { sem_wait(&room[queue]); sem_post(&full[queue]); }
+static void take_item(int queue) { sem_wait(&full[queue]); sem_post(&room[queue]); }
+static void *item_worker(void *unused) {
+    for (;;) { take_item(0); work_b(about(2500)); progress_point(); }
+    return unused;
+}
+static void *dispatch(void *unused) {
+    sem_init(&room[0], 0, 4);
+    for (int i = 0; i < 3; i++) spawn(item_worker);
+    for (;;) { work_a(1200); put_item(0); }
+    return unused;
+}
+
+// stages: a pipeline of three threads (a, b and a again), more than there are cores.
+static void *first_stage(void *unused) {
+    for (;;) { work_a(1000); put_item(0); }
+    return unused;
+}
+static void *second_stage(void *unused) {
+    for (;;) { take_item(0); work_b(2500); put_item(1); }
+    return unused;
+}
+static void *stages(void *unused) {
+    sem_init(&room[0], 0, 3), sem_init(&room[1], 0, 3);
+    spawn(first_stage), spawn(second_stage);
+    for (;;) { take_item(1); work_a(2200); progress_point(); }
+    return unused;
+}
+
+// openmp: a serial part (a) and a parallel loop (b), each about as short as a sampling period.
+static void *openmp(void *unused) {
+    for (;; progress_point()) {
+        work_a(1500);
+#pragma omp parallel for schedule(dynamic) num_threads(2)
+        for (int i = 0; i < 7; i++) work_b(700);
+    }
+    return unused;
+}
+
+// hotspin: like spinlock, but each turn takes microseconds.
+static void *hot_locker(void *unused) {
+    for (;; progress_point())
+        for (int i = 0; i < 100; i++) {
+            pthread_spin_lock(&busy);
+            work_a(6);
+            pthread_spin_unlock(&busy);
+            work_b(about(7));
+        }
+    return unused;
+}
+static void *hotspin(void *unused) { pthread_spin_init(&busy, 0); spawn(hot_locker); return hot_locker(unused); }
+
+// sharded: three threads parse (b), and update (a) one of two tables, each under its own mutex.
+static pthread_mutex_t shards[2] = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER};
+static void *updater(void *unused) {
+    for (;; progress_point()) {
+        pthread_mutex_t *shard = &shards[about(100) % 2];
+        work_b(about(1000));
+        pthread_mutex_lock(shard);
+        work_a(about(1200));
+        pthread_mutex_unlock(shard);
+    }
+    return unused;
+}
+static void *sharded(void *unused) { spawn(updater), spawn(updater); return updater(unused); }
+
+#include "shapes_unseen.h"
+
 static const struct { const char *name; body run; } shapes[] = {
     {"race", race}, {"barrier", barrier}, {"pipeline", pipeline}, {"lock", lock}, {"io", io},
     {"crowd", crowd}, {"pool", pool}, {"processes", processes}, {"spin", spin}, {"phases", phases},
-    {"readers", readers}, {"relay", relay}, {"prefetch", prefetch},
+    {"readers", readers}, {"relay", relay}, {"prefetch", prefetch}, {"spinlock", spinlock},
+    {"scatter", scatter}, {"server", server}, {"logger", logger}, {"dispatch", dispatch},
+    {"stages", stages}, {"openmp", openmp}, {"hotspin", hotspin}, {"tasks", tasks}, {"ranks", ranks},
+    {"loader", loader}, {"sharded", sharded}, {"rpc", rpc}, {"team", team}, {"cache", cache},
 };
 
 static double now(void) {

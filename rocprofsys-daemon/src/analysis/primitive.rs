@@ -191,6 +191,11 @@ pub fn describe_place(stack: &[String], sources: &[String]) -> Option<String> {
     Some(describe_frame(stack.get(index)?, sources.get(index)?))
 }
 
+/// A function of a stripped file has only its file and offset for a name.
+pub fn is_named(function: &str) -> bool {
+    !function.contains("+0x")
+}
+
 pub fn describe_frame(function: &str, source: &str) -> String {
     match source.rsplit('/').next().unwrap_or_default() {
         "" => format!("`{function}`"),

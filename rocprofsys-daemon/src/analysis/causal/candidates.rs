@@ -10,13 +10,14 @@ use super::replay::Faster;
 use super::script::{Activity, Operation, Sample, Script};
 use crate::analysis::index::Index;
 use crate::analysis::locks::title;
-use crate::analysis::primitive::Primitive;
+use crate::analysis::primitive::{Primitive, is_named};
 use crate::text::hex;
 
 /// With fewer samples than this, a figure would be mostly noise.
 const MIN_SAMPLES: usize = 10;
 const MOST: [(Kind, usize); 3] = [(Kind::Function, 32), (Kind::Line, 8), (Kind::Range, 8)];
 const MOST_AWAITED: usize = 6;
+const NEARLY_ALL: f64 = 0.95;
 /// Every stack ends in these, and nobody can make them faster.
 const RUNTIME_ROOTS: [&str; 7] =
     ["_start", "__libc_start", "start_thread", "clone", "__clone", "[unknown]", "libc.so.6+"];
@@ -33,6 +34,7 @@ pub enum Kind {
 pub struct Candidate {
     pub kind: Kind,
     pub name: String,
+    pub leads_to: String,
     pub faster: Faster,
 }
 
@@ -43,42 +45,59 @@ pub fn choose(
     range_names: &[String],
     also: &str,
 ) -> Vec<Candidate> {
-    let work = script.samples.iter().filter(|sample| sample.activity == Activity::Work);
-    let mut parts: FxHashMap<(Kind, &str), Part> = FxHashMap::default();
+    let work = script.samples.iter().filter(|sample| sample.activity.is_work());
+    let mut parts: Parts = FxHashMap::default();
     for ((stack, range), samples) in work.counts_by(|sample| (sample.stack, sample.range)) {
         for key in parts_at(index, stack, &range_names[range]) {
             let part = parts.entry(key).or_default();
             part.contexts.insert((stack, range));
             part.samples += samples;
         }
+        for (caller, callee) in calls_in(index, stack) {
+            let part = parts.entry((Kind::Function, caller)).or_default();
+            *part.callees.entry(callee).or_default() += samples;
+        }
     }
     parts.retain(|_, part| part.samples >= MIN_SAMPLES);
     let mut chosen = Vec::new();
     for (kind, most) in MOST {
         let of_kind = parts.iter().filter(|((own, _), _)| *own == kind);
-        let heaviest = of_kind
-            .sorted_by_key(|&(&(_, name), part)| (name != also, Reverse(part.samples), name));
-        for (&(_, name), part) in heaviest.take(most) {
+        let described = of_kind.map(|(&(_, name), part)| (name, part, part.leads_to(&parts)));
+        // In a deep stack, callers that do nothing else would crowd out all that does the work.
+        let heaviest = described.sorted_by_key(|&(name, part, leads_to)| {
+            (name != also, leads_to.is_some(), Reverse(part.samples), name)
+        });
+        for (name, part, leads_to) in heaviest.take(most) {
             let samples = script.samples.iter().map(|sample| part.has(sample)).collect();
             let faster = Faster { samples, awaited: None };
-            chosen.push(Candidate { kind, name: name.into(), faster });
+            let leads_to = leads_to.unwrap_or_default().into();
+            chosen.push(Candidate { kind, name: name.into(), leads_to, faster });
         }
     }
     chosen.extend(awaited(index, script));
     chosen
 }
 
+type Parts<'a> = FxHashMap<(Kind, &'a str), Part<'a>>;
+
 /// A function, line or range.
 #[derive(Default)]
-struct Part {
+struct Part<'a> {
     /// The stacks and ranges of its samples.
     contexts: FxHashSet<(u32, usize)>,
     samples: usize,
+    callees: FxHashMap<&'a str, usize>,
 }
 
-impl Part {
+impl<'a> Part<'a> {
+    fn leads_to(&self, parts: &Parts) -> Option<&'a str> {
+        let (&callee, &shared) = self.callees.iter().max_by_key(|&(_, samples)| samples)?;
+        let larger = parts.get(&(Kind::Function, callee))?.samples.max(self.samples);
+        (shared as f64 >= larger as f64 * NEARLY_ALL).then_some(callee)
+    }
+
     fn has(&self, sample: &Sample) -> bool {
-        sample.activity == Activity::Work && self.contexts.contains(&(sample.stack, sample.range))
+        sample.activity.is_work() && self.contexts.contains(&(sample.stack, sample.range))
     }
 }
 
@@ -93,6 +112,16 @@ fn parts_at<'a>(
     let line = index.frames(stack).next().and_then(|frame| frame.source.rsplit('/').next());
     let others = [(Kind::Line, line.unwrap_or_default()), (Kind::Range, range)];
     functions.map(|name| (Kind::Function, name)).chain(others).filter(|(_, name)| !name.is_empty())
+}
+
+/// Each function of a stack, with what it calls. A name says more than an address, so a function
+/// that has one is paired with the next that has.
+fn calls_in<'a>(index: &Index<'a>, stack: u32) -> Vec<(&'a str, &'a str)> {
+    let functions = index.functions_in(stack).into_iter().unique().collect_vec();
+    let named = functions.iter().copied().filter(|name| is_named(name)).tuple_windows();
+    let all = functions.iter().copied().tuple_windows();
+    let unnamed = all.filter(|(_, caller): &(_, &str)| !is_named(caller));
+    named.chain(unnamed).map(|(callee, caller)| (caller, callee)).collect()
 }
 
 fn awaited(index: &Index, script: &Script) -> impl Iterator<Item = Candidate> {
@@ -127,7 +156,8 @@ fn awaited(index: &Index, script: &Script) -> impl Iterator<Item = Candidate> {
             .iter()
             .map(|sample| awaited == Awaited::Gpu && sample.activity == Activity::AwaitingGpu)
             .collect();
-        Candidate { kind, name, faster: Faster { samples, awaited: Some(awaited) } }
+        let faster = Faster { samples, awaited: Some(awaited) };
+        Candidate { kind, name, leads_to: String::new(), faster }
     })
 }
 

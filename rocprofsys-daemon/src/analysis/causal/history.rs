@@ -1,6 +1,6 @@
 //! What each thread did, in time order, as far as a replay cares.
 
-use rocprofsys_common::event::kind;
+use rocprofsys_common::event::{Header, kind};
 use rocprofsys_common::task::state;
 use rustc_hash::FxHashMap;
 
@@ -10,7 +10,7 @@ use crate::analysis::pairing::Pairing;
 use crate::analysis::primitive::Primitive;
 use crate::recording::{Event, Recording};
 
-/// A replay takes some 200 bytes for each step. A sleep is two steps.
+/// A replay takes some 200 bytes for each step. A sleep is three steps.
 pub const MAX_STEPS: usize = 6_000_000;
 
 /// What a wake-up says about the two threads.
@@ -40,16 +40,20 @@ pub enum Happening {
     Sample {
         stack: u32,
     },
-    Preempted {
-        ns: u64,
+    Preempted,
+    /// It has waited its turn, and has a CPU again.
+    Runs {
+        queued_ns: u64,
+        /// The lock, if that is what it took turns at.
+        awaited: Option<Awaited>,
     },
     Blocks {
         address: u64,
+        /// The lock that it waits for, and the thread that will release it.
+        behind: Option<(Awaited, usize)>,
     },
-    /// `runnable_ns` passed before the thread had a CPU.
     Wakes {
         blocked: u64,
-        runnable_ns: u64,
         waker: Option<usize>,
         bond: Bond,
         awaited: Awaited,
@@ -80,6 +84,13 @@ pub struct Step {
     pub happening: Happening,
 }
 
+impl Step {
+    /// One thread leaves a CPU and the next takes it at the same instant.
+    pub fn order(&self) -> (u64, bool) {
+        (self.time, matches!(self.happening, Happening::Runs { .. }))
+    }
+}
+
 pub struct History {
     pub steps: Vec<Step>,
     /// Of markers and progress functions.
@@ -91,6 +102,8 @@ struct Reader<'a> {
     index: &'a Index<'a>,
     steps: Vec<Step>,
     primitives: FxHashMap<(u32, u64, u64), Primitive>,
+    /// By process and lock. Some locks have several futexes, and the first one seen stands for all.
+    first_futexes: FxHashMap<(u32, u64), u64>,
     by_handle: FxHashMap<(u32, u64), Vec<usize>>,
 }
 
@@ -100,6 +113,7 @@ impl History {
             index,
             steps: Vec::new(),
             primitives: FxHashMap::default(),
+            first_futexes: FxHashMap::default(),
             by_handle: FxHashMap::default(),
         };
         reader.add_lives();
@@ -124,7 +138,7 @@ impl History {
                 reader.add_wait(event);
             }
         });
-        reader.steps.sort_by_key(|step| step.time);
+        reader.steps.sort_by_key(Step::order);
         Self {
             steps: reader.steps,
             names: markers.ranges.into_iter().map(|range| range.name).collect(),
@@ -156,7 +170,7 @@ impl Reader<'_> {
                 self.steps.push(Step {
                     time: fact.since.max(fact.began),
                     thread,
-                    happening: Happening::Blocks { address: fact.address },
+                    happening: Happening::Blocks { address: fact.address, behind: None },
                 });
             }
             self.steps.push(Step {
@@ -193,36 +207,40 @@ impl Reader<'_> {
 
     fn add_wait(&mut self, event: Event) -> Option<()> {
         let wait = event.wait()?;
-        let header = event.header;
-        let index = self.index;
-        let state = u32::from(header.code);
+        let Header { pid, tid, time, code, .. } = *event.header;
+        let state = u32::from(code);
         let address = wait.address;
-        if state == state::RUNNABLE {
-            self.add(header.tid, header.time, Happening::Preempted { ns: wait.duration });
-            return Some(());
-        }
-        let blocked = header.time.checked_sub(wait.duration)?;
-        let woken = header.time.checked_sub(wait.runnable)?;
+        let blocked = time.checked_sub(wait.duration)?;
+        let woken = time.checked_sub(wait.runnable)?;
         let primitive = state::is_futex(state).then(|| {
-            *self.primitives.entry((header.pid, address, wait.place)).or_insert_with(|| {
-                index.primitive(header.pid, address, wait.place, state == state::LOCK)
+            *self.primitives.entry((pid, address, wait.place)).or_insert_with(|| {
+                self.index.primitive(pid, address, wait.place, state == state::LOCK)
             })
         });
         let (bond, awaited) = match (primitive, state) {
-            (Some(lock), _) if lock.is_lock() => (Bond::OneWay, Awaited::Lock(header.pid, address)),
+            (Some(lock), _) if lock.is_lock() => (Bond::OneWay, self.lock(pid, lock, address)),
             (Some(Primitive::Barrier), _) => (Bond::Barrier, Awaited::Other),
             (Some(Primitive::Join), _) | (_, state::SLEEP) => (Bond::OneWay, Awaited::Other),
             (_, state::GPU) => (Bond::OneWay, Awaited::Gpu),
             (_, state::IO) if wait.waker == 0 => (Bond::OneWay, Awaited::Io),
             _ => (Bond::Queue, Awaited::Other),
         };
-        let waker = index.thread_at(wait.waker, woken);
-        self.add(header.tid, blocked, Happening::Blocks { address });
-        self.add(
-            header.tid,
-            woken,
-            Happening::Wakes { blocked, runnable_ns: wait.runnable, waker, bond, awaited, address },
-        );
+        let waker = self.index.thread_at(wait.waker, woken);
+        let lock = Some(awaited).filter(|awaited| matches!(awaited, Awaited::Lock(..)));
+        // A wait for the GIL that times out is a time slice, which Python deals as the kernel does.
+        if state == state::RUNNABLE || primitive == Some(Primitive::Gil) && waker.is_none() {
+            self.add(tid, blocked, Happening::Preempted);
+            self.add(tid, time, Happening::Runs { queued_ns: wait.duration, awaited: lock });
+        } else {
+            self.add(tid, blocked, Happening::Blocks { address, behind: lock.zip(waker) });
+            self.add(tid, woken, Happening::Wakes { blocked, waker, bond, awaited, address });
+            self.add(tid, time, Happening::Runs { queued_ns: wait.runnable, awaited: None });
+        }
         Some(())
+    }
+
+    fn lock(&mut self, pid: u32, primitive: Primitive, futex: u64) -> Awaited {
+        let object = if primitive == Primitive::Gil { 0 } else { primitive.object(futex) };
+        Awaited::Lock(pid, *self.first_futexes.entry((pid, object)).or_insert(futex))
     }
 }

@@ -8,9 +8,14 @@
 /// Nanoseconds, for each speedup.
 pub type Credit<const N: usize> = [f64; N];
 
+/// A thread that saved all of its time would take a lock infinitely often.
+const LEAST_INTERVAL: f64 = 0.1;
+
 pub struct Ledger<const N: usize> {
     local: Vec<Credit<N>>,
     blocked_since: Vec<u64>,
+    /// For a thread that has bumped into a lock's holder, that one's credit at the time.
+    of_holder: Vec<Credit<N>>,
     global: Credit<N>,
 }
 
@@ -29,7 +34,8 @@ fn greater(a: f64, b: f64) -> f64 {
 
 impl<const N: usize> Ledger<N> {
     pub fn new(threads: usize) -> Self {
-        Self { local: vec![[0.0; N]; threads], blocked_since: vec![0; threads], global: [0.0; N] }
+        let local = vec![[0.0; N]; threads];
+        Self { of_holder: local.clone(), local, blocked_since: vec![0; threads], global: [0.0; N] }
     }
 
     pub fn local(&self, thread: usize) -> Credit<N> {
@@ -57,6 +63,31 @@ impl<const N: usize> Ledger<N> {
         if let Some(waker) = waker {
             self.credit(thread, waker, time.saturating_sub(self.blocked_since[thread]) as f64);
         }
+    }
+
+    /// The thread finds a lock taken by chance. In a faster run it would meet some other hold, so
+    /// the two credits say nothing of each other. Only what the holder saves from now on does.
+    pub fn bump_into(&mut self, thread: usize, holder: usize) {
+        self.of_holder[thread] = self.local[holder];
+    }
+
+    /// A shorter hold is both met less often and left sooner. A holder that has got ahead in the
+    /// `elapsed_ns` so far takes the lock more often, so the wait may also grow.
+    pub fn get_past(&mut self, thread: usize, holder: usize, waited_ns: f64, elapsed_ns: f64) {
+        let mut saved = self.local[holder];
+        combine(&mut saved, self.of_holder[thread], |now, before| {
+            let hold = 1.0 - ((now - before) / waited_ns.max(1.0)).clamp(0.0, 1.0);
+            let interval = greater(1.0 - now / elapsed_ns.max(1.0), LEAST_INTERVAL);
+            waited_ns * (1.0 - hold * hold / interval)
+        });
+        self.process(thread, saved);
+    }
+
+    /// The thread rises towards the highest of others' credits, as far as its spare time allows.
+    pub fn catch_up(&mut self, thread: usize, others: &[usize], spare_ns: f64) {
+        let mut highest = self.local[thread];
+        others.iter().for_each(|&other| combine(&mut highest, self.local[other], greater));
+        combine(&mut self.local[thread], highest, |own, highest| lesser(own + spare_ns, highest));
     }
 
     /// The thread takes another's credit, as far as the time that it had to spare allows.

@@ -4,27 +4,36 @@
 //! candidate is one [`replay`] of the script. The target is never paused or signalled.
 
 mod candidates;
+mod crowding;
 mod goal;
+mod habits;
 mod history;
 mod ledger;
 mod replay;
 mod script;
+mod shares;
+mod spin_locks;
+#[cfg(test)]
+mod tests;
+mod writer;
 
 use anyhow::Result;
 use candidates::{Candidate, Kind};
-use history::{Bond, History, MAX_STEPS};
+use history::{History, MAX_STEPS};
 use itertools::Itertools;
 use rayon::prelude::*;
 use replay::{Goal, Outcome, replay};
 use rocprofsys_common::event::kind;
 use rocprofsys_proto::{self as proto, CausalProfile, CausalRequest, CurvePoint};
 use rustc_hash::FxHashMap;
-use script::{Activity, Cast, Script};
+use script::{Activity, Script};
+use writer::Cast;
 
 use super::index::Index;
 use super::primitive::{Primitive, polled};
 use crate::recording::Recording;
 use crate::refusal::refuse;
+use crate::target::elf::{HOLDING_FRAME, SPIN_FRAME};
 use crate::text::count;
 
 const STEP: u32 = 5;
@@ -96,14 +105,21 @@ fn area(candidate: &proto::Candidate) -> f64 {
         / (POINTS / 2) as f64
 }
 
+fn activity(stack: &[&str]) -> Activity {
+    match polled(stack) {
+        Some(Primitive::HsaSignal) => Activity::AwaitingGpu,
+        // Outside its loop, the function is taking a lock that is free.
+        Some(Primitive::Spin) if stack.contains(&SPIN_FRAME) => Activity::AwaitingSpinLock,
+        Some(Primitive::Poll) => Activity::Polling,
+        _ if stack.contains(&HOLDING_FRAME) => Activity::HoldingSpinLock,
+        _ => Activity::Work,
+    }
+}
+
 fn write_script(index: &Index, history: &History) -> Script {
-    let activity = |&stack: &u32| match polled(&index.functions_in(stack)) {
-        Some(Primitive::HsaSignal) => (stack, Activity::AwaitingGpu),
-        Some(Primitive::Spin) => (stack, Activity::Polling(Bond::OneWay)),
-        Some(_) => (stack, Activity::Polling(Bond::Barrier)),
-        None => (stack, Activity::Work),
-    };
-    let activities: FxHashMap<_, _> = index.facts.stacks.keys().map(activity).collect();
+    let stacks = index.facts.stacks.keys();
+    let activities: FxHashMap<_, _> =
+        stacks.map(|&stack| (stack, activity(&index.functions_in(stack)))).collect();
     // Threads that last are each their own kind, since one routine may give them different work.
     let is_brief = |thread: &proto::ThreadFact| {
         index.end_of(thread).saturating_sub(thread.began) * 4 < index.duration()
@@ -113,11 +129,12 @@ fn write_script(index: &Index, history: &History) -> Script {
             .zip(&index.threads)
             .map(|(own, thread)| if is_brief(thread) { !thread.start_routine } else { own })
             .collect(),
+        processes: index.threads.iter().map(|thread| thread.pid).collect(),
         is_process: index.threads.iter().map(|thread| thread.tid == thread.pid).collect(),
         sample_period_ns: index.origin.sample_period_ns,
         activity: &|stack| activities.get(&stack).copied().unwrap_or(Activity::Work),
     };
-    script::write(&history.steps, &cast)
+    writer::write(&history.steps, &cast)
 }
 
 fn add_credits(
@@ -201,6 +218,7 @@ fn describe(index: &Index, script: &Script, goal: Goal, candidate: &Candidate) -
         curve,
         flattens_at,
         limited_by,
+        leads_to: candidate.leads_to.clone(),
     }
 }
 
@@ -213,7 +231,9 @@ fn obstacle(
 ) -> Option<String> {
     let per_sample = |thread: usize| blame[thread] / script.running_ns[thread].max(1.0);
     let others = script.samples.iter().zip(&candidate.faster.samples).filter(|(sample, inside)| {
-        !**inside && !matches!(sample.activity, Activity::Polling(_)) && blame[sample.thread] > 0.0
+        !**inside
+            && !matches!(sample.activity, Activity::Polling | Activity::AwaitingSpinLock)
+            && blame[sample.thread] > 0.0
     });
     let weights = others
         .filter_map(|(sample, _)| {

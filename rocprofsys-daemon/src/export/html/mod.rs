@@ -229,7 +229,7 @@ fn causal_curves(profile: &CausalProfile) -> Markup {
             h2 { "What a speedup would gain" }
             p.faint { (sentence(&causal::measure(profile))) ". The band shows the bounds." }
             div.cards {
-                @for candidate in profile.candidates.iter().take(CURVES_DRAWN) {
+                @for candidate in causal::distinct(profile).take(CURVES_DRAWN) {
                     div.card {
                         code { (printable(&candidate.name)) } " " span.faint { (candidate.kind) }
                         (figures::curve(candidate, (top / 10.0).ceil() * 10.0))

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use rocprofsys_proto::{Candidate, CausalProfile, CurvePoint};
 
 use super::{Page, optional, row};
+use crate::analysis::primitive::is_named;
 use crate::text::{count, duration, shortened, some_of};
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -27,7 +28,7 @@ pub fn causal(profile: &CausalProfile) -> String {
     page.bullets("Findings", advice(profile));
     let ends = profile.candidates.iter().filter_map(|candidate| candidate.curve.last());
     let top = ends.map(|point| point.program_speedup).fold(1.0, f64::max);
-    let rows = profile.candidates.iter().map(|candidate| {
+    let rows = distinct(profile).map(|candidate| {
         let bar = |point: &CurvePoint| {
             BARS[(point.program_speedup / top * 8.0).round().clamp(0.0, 8.0) as usize]
         };
@@ -46,6 +47,11 @@ pub fn causal(profile: &CausalProfile) -> String {
             .map(|credit| row![credit.tid, credit.name, duration(credit.credit_ns)]),
     );
     page.text
+}
+
+/// Without the callers whose curves would only repeat their callees'.
+pub fn distinct(profile: &CausalProfile) -> impl Iterator<Item = &Candidate> {
+    profile.candidates.iter().filter(|candidate| candidate.leads_to.is_empty())
 }
 
 fn gain_and_bounds(point: &CurvePoint) -> String {
@@ -80,19 +86,16 @@ pub fn flattening(candidate: &Candidate) -> String {
 /// The best thing to speed up, and the busiest thing not to.
 pub fn advice(profile: &CausalProfile) -> Vec<String> {
     let (gainful, futile): (Vec<_>, Vec<_>) =
-        profile.candidates.iter().partition(|candidate| candidate.flattens_at != Some(0));
+        distinct(profile).partition(|candidate| candidate.flattens_at != Some(0));
     let gain = |candidate: &Candidate| {
         candidate.curve.get(QUOTED[1]).map_or(0.0, |point| point.program_speedup)
     };
-    // In a stripped program, a named function that gains almost as much is the better advice.
-    let named =
-        gainful.iter().find(|other| is_named(other) && gain(other) >= gain(gainful[0]) * 0.9);
-    let best = named.or(gainful.first()).and_then(|best| recommendation(best));
+    // Of those that gain almost as much as the first, the best advice has a name and is exact.
+    let alike = gainful.iter().filter(|other| gain(other) >= gain(gainful[0]) * 0.9);
+    let best = alike
+        .min_by_key(|other| (!is_named(&other.name), other.kind != gainful[0].kind, other.samples));
+    let best = best.and_then(|best| recommendation(best));
     best.into_iter().chain(warning(futile)).collect()
-}
-
-fn is_named(candidate: &Candidate) -> bool {
-    !candidate.name.contains("+0x")
 }
 
 fn recommendation(best: &Candidate) -> Option<String> {
@@ -110,7 +113,7 @@ fn recommendation(best: &Candidate) -> Option<String> {
 }
 
 fn warning(mut futile: Vec<&Candidate>) -> Option<String> {
-    futile.retain(|candidate| candidate.kind == "function" && is_named(candidate));
+    futile.retain(|candidate| candidate.kind == "function" && is_named(&candidate.name));
     futile.sort_by_key(|candidate| Reverse(candidate.samples));
     let names = some_of(futile.iter().map(|candidate| format!("`{}`", candidate.name)), 3);
     (!futile.is_empty()).then(|| format!("Making {names} faster gains nothing."))

@@ -102,14 +102,14 @@ impl Flow {
         next.into_iter().chain(jump_target(instruction)).chain(cases)
     }
 
-    /// The instructions that can run from `starts` without passing `barrier`.
+    /// The instructions that can run from `starts` without passing any of `barriers`.
     pub fn reach(
         &self,
         starts: impl Iterator<Item = u64>,
-        barrier: Option<u64>,
+        barriers: impl IntoIterator<Item = u64>,
     ) -> Vec<&Instruction> {
         let mut pending = Vec::from_iter(starts);
-        let mut seen = BTreeSet::from_iter(barrier);
+        let mut seen = BTreeSet::from_iter(barriers);
         let mut found = Vec::new();
         while let Some(address) = pending.pop() {
             if let Some(instruction) =

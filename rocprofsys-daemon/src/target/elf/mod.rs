@@ -3,6 +3,7 @@
 
 mod flow;
 mod sites;
+mod spinning;
 mod symbols;
 mod unwind;
 
@@ -16,7 +17,8 @@ use object::read::elf::{ElfFile64, ElfSymbol64};
 use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 use serde::{Deserialize, Serialize};
 pub use sites::{EntrySite, Exits, Plan};
-pub use symbols::{SPIN_FRAME, SourceFrame, Symbols};
+pub use spinning::{HOLDING_FRAME, SPIN_FRAME};
+pub use symbols::{SourceFrame, Symbols};
 pub use unwind::{Mapped, StackBytes, Unwinders};
 
 type Slice = EndianSlice<'static, LittleEndian>;

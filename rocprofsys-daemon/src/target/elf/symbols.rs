@@ -11,10 +11,9 @@ use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use serde::{Deserialize, Serialize};
 
 use super::flow::Flow;
+use super::spinning::Spinning;
 use super::{Elf, Slice};
 
-/// Stands above a frame that is in a spin loop.
-pub const SPIN_FRAME: &str = "[spin]";
 /// Functions that say what a thread waits for. They often end in a jump to an unexported one.
 const WAITING_PREFIXES: [&str; 4] = ["pthread_", "sem_", "GOMP_", "omp_"];
 
@@ -39,6 +38,7 @@ pub struct Symbols {
     table: OnceCell<Vec<Entry>>,
     jumped_to: OnceCell<HashMap<u64, &'static str>>,
     lines: OnceCell<Option<addr2line::Context<Slice>>>,
+    spinning: OnceCell<Spinning>,
 }
 
 impl Symbols {
@@ -50,6 +50,7 @@ impl Symbols {
             table: OnceCell::new(),
             jumped_to: OnceCell::new(),
             lines: OnceCell::new(),
+            spinning: OnceCell::new(),
         }
     }
 
@@ -76,25 +77,12 @@ impl Symbols {
             self.jumped_to.get_or_init(|| self.read_jumps()).get(&start).map(ToString::to_string)
         });
         frames.push(SourceFrame { function, start, source });
-        if self.is_by_a_pause(address) {
-            frames.insert(
-                0,
-                SourceFrame { function: Some(SPIN_FRAME.into()), start, source: String::new() },
-            );
+        let spinning = self.spinning.get_or_init(|| Spinning::new(&self.elf));
+        if let Some(name) = spinning.frame_at(&self.elf, address) {
+            let source = frames[0].source.clone();
+            frames.insert(0, SourceFrame { function: Some(name.into()), start, source });
         }
         frames
-    }
-
-    /// A spin loop is a few instructions around a `pause`, where its samples mostly fall.
-    fn is_by_a_pause(&self, address: u64) -> bool {
-        const PAUSE: [u8; 2] = [0xf3, 0x90];
-        let near = address.saturating_sub(10)..address.saturating_add(4);
-        let near = self
-            .elf
-            .extent(address)
-            .map(|function| near.start.max(function.start)..near.end.min(function.end));
-        near.and_then(|near| self.elf.bytes(near.start, near.end.checked_sub(near.start)?))
-            .is_some_and(|bytes| bytes.windows(2).any(|pair| pair == PAUSE))
     }
 
     fn debug_frames(&self, address: u64, start: u64) -> Vec<SourceFrame> {
