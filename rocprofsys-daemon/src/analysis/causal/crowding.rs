@@ -3,6 +3,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::ledger::lesser;
 use super::script::Script;
 use super::shares::Hits;
 
@@ -57,21 +58,18 @@ impl Spell {
         *self = Self::new(self.crowd);
     }
 
-    /// Adds a stretch, and gives the queueing that is saved with it.
-    pub fn extend<const N: usize>(
-        &mut self,
-        running: Hits,
-        queued_ns: f64,
-        speedups: [f64; N],
-    ) -> [f64; N] {
-        let before = *self;
+    /// Adds to it, and gives for a speedup the queueing that is saved thereby.
+    pub fn extend(&mut self, running: Hits, queued_ns: f64) -> impl Fn(f64) -> f64 + use<> {
+        let before = self.saved();
         self.running += running;
         self.queued_ns += queued_ns;
-        speedups.map(|speedup| self.saved(speedup) - before.saved(speedup))
+        let after = self.saved();
+        move |speedup| after(speedup) - before(speedup)
     }
 
-    fn saved(&self, speedup: f64) -> f64 {
-        let beyond_own = self.crowd * (self.running.all + self.queued_ns) - self.running.inside;
-        (speedup * beyond_own.max(0.0)).min(self.queued_ns)
+    fn saved(self) -> impl Fn(f64) -> f64 {
+        let awake_ns = self.running.all + self.queued_ns;
+        let beyond_own = (self.crowd * awake_ns - self.running.inside).max(0.0);
+        move |speedup| lesser(speedup * beyond_own, self.queued_ns)
     }
 }

@@ -10,8 +10,8 @@ use crate::analysis::pairing::Pairing;
 use crate::analysis::primitive::Primitive;
 use crate::recording::{Event, Recording};
 
-/// A replay takes some 200 bytes for each step. A sleep is three steps.
-pub const MAX_STEPS: usize = 6_000_000;
+/// A replay takes some 170 bytes for each step. A sleep is three steps.
+pub const MAX_STEPS: usize = 9_000_000;
 
 /// What a wake-up says about the two threads.
 #[derive(Clone, Copy, Debug, PartialEq)]

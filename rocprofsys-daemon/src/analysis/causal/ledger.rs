@@ -24,7 +24,7 @@ fn combine<const N: usize>(into: &mut Credit<N>, other: Credit<N>, rule: impl Fn
 }
 
 // Unlike `f64::min`, these need not think of NaN, and so become one instruction.
-fn lesser(a: f64, b: f64) -> f64 {
+pub fn lesser(a: f64, b: f64) -> f64 {
     if a < b { a } else { b }
 }
 

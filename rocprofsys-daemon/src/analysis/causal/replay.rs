@@ -121,11 +121,11 @@ impl<const N: usize> Replay<'_, N> {
                 self.ledger.catch_up(thread, &[other], ns)
             }
             Operation::Queue { thread, behind: None, ns } => {
-                let saved = self.spells[thread].extend(Hits::default(), ns, self.speedups);
-                self.ledger.process(thread, saved);
+                let saved = self.spells[thread].extend(Hits::default(), ns);
+                self.save(thread, saved);
             }
             Operation::Await { thread, awaited, ns } if self.awaited == Some(awaited) => {
-                self.ledger.process(thread, self.speedups.map(|speedup| speedup * ns));
+                self.save(thread, |speedup| speedup * ns);
             }
             Operation::Inherit { child, parent } => self.ledger.inherit(child, parent),
             Operation::Block { thread, time } => {
@@ -168,13 +168,18 @@ impl<const N: usize> Replay<'_, N> {
     }
 
     fn run(&mut self, thread: usize, share: f64, running_ns: f64) {
-        let saving = match self.spin_queues[thread] {
-            Some(queue) => self.speedups.map(|s| queue.saving(s, s * share, self.bounded)),
-            None => self.speedups.map(|speedup| speedup * share),
-        };
         let running = Hits { inside: share * running_ns, all: running_ns };
-        let queueing = self.spells[thread].extend(running, 0.0, self.speedups);
-        self.ledger.process(thread, from_fn(|lane| saving[lane] * running_ns + queueing[lane]));
+        let queueing = self.spells[thread].extend(running, 0.0);
+        match (self.spin_queues[thread], self.bounded) {
+            (None, _) => self.save(thread, |speedup| speedup * running.inside + queueing(speedup)),
+            (Some(queue), bounded) => self.save(thread, |speedup| {
+                queue.saving(speedup, speedup * share, bounded) * running_ns + queueing(speedup)
+            }),
+        }
+    }
+
+    fn save(&mut self, thread: usize, saved: impl Fn(f64) -> f64) {
+        self.ledger.process(thread, from_fn(|lane| saved(self.speedups[lane])));
     }
 
     /// Blames `by` for any credit that the change takes from the thread.
