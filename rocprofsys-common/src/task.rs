@@ -154,10 +154,11 @@ impl Syscall {
         matches!(self.number, 60 | 231)
     }
 
-    /// Whether the call reads, writes or closes a descriptor, and so may wake its other end.
+    /// Whether the call reads, writes, connects or closes a descriptor, and so may wake its other
+    /// end.
     #[inline(always)]
     pub fn transfers(&self) -> bool {
-        matches!(self.number, 0 | 1 | 3 | 19 | 20 | 44..=47)
+        matches!(self.number, 0 | 1 | 3 | 19 | 20 | 40 | 42..=48 | 275 | 288 | 299 | 307)
     }
 
     /// Whether the call waits for a child: `wait4` or `waitid`.

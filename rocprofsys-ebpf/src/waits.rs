@@ -119,7 +119,9 @@ fn switch_in(session: Session, thread: Thread, time: u64) -> Option<()> {
     if !wanted || !session.may_record(thread) {
         return None;
     }
-    let Clock { address, place, waker_place, waker, owner, .. } = *clock;
+    let Clock { address, place, owner, .. } = *clock;
+    let (waker, waker_place) =
+        if state == state::RUNNABLE { (0, 0) } else { (clock.waker, clock.waker_place) };
     if let Some(draft) = session.begin::<Wait>(thread, time, kind::WAIT, state as u16) {
         draft.event.body = Wait { duration, runnable, address, place, waker_place, waker, owner };
         draft.submit();

@@ -1,4 +1,4 @@
-// Shapes that were written once the replay's rules and bounds were fixed, and have shaped neither.
+// Shapes that had no part in making the replay's rules or its bounds.
 #include <omp.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>

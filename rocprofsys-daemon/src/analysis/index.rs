@@ -137,11 +137,11 @@ impl<'a> Index<'a> {
 
     /// What a wait at a place was for, as far as its stacks and its futex tell.
     pub fn primitive(&self, pid: u32, address: u64, place: u64, lock_shaped: bool) -> Primitive {
-        let stack = self
-            .seen_at(place)
-            .first()
-            .map(|seen| self.functions_in(seen.stack))
-            .unwrap_or_default();
-        Primitive::of(&stack, lock_shaped, self.symbol(pid, address))
+        Primitive::of(&self.functions_at(place), lock_shaped, self.symbol(pid, address))
+    }
+
+    /// The first stack that was found at a place.
+    pub fn functions_at(&self, place: u64) -> Vec<&'a str> {
+        self.seen_at(place).first().map(|seen| self.functions_in(seen.stack)).unwrap_or_default()
     }
 }

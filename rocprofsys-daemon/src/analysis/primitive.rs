@@ -191,9 +191,9 @@ pub fn describe_place(stack: &[String], sources: &[String]) -> Option<String> {
     Some(describe_frame(stack.get(index)?, sources.get(index)?))
 }
 
-/// A function of a stripped file has only its file and offset for a name.
-pub fn is_named(function: &str) -> bool {
-    !function.contains("+0x")
+/// Neither a stripped file's name and an offset, nor lines of template arguments.
+pub fn is_readable(function: &str) -> bool {
+    !function.contains("+0x") && function.len() <= 80
 }
 
 pub fn describe_frame(function: &str, source: &str) -> String {

@@ -10,7 +10,7 @@ use super::replay::Faster;
 use super::script::{Activity, Operation, Sample, Script};
 use crate::analysis::index::Index;
 use crate::analysis::locks::title;
-use crate::analysis::primitive::{Primitive, is_named};
+use crate::analysis::primitive::{Primitive, is_readable};
 use crate::text::hex;
 
 /// With fewer samples than this, a figure would be mostly noise.
@@ -114,14 +114,14 @@ fn parts_at<'a>(
     functions.map(|name| (Kind::Function, name)).chain(others).filter(|(_, name)| !name.is_empty())
 }
 
-/// Each function of a stack, with what it calls. A name says more than an address, so a function
-/// that has one is paired with the next that has.
+/// Each function of a stack, with what it calls. One with a readable name is paired with the
+/// next such, so that it never gives way to an address.
 fn calls_in<'a>(index: &Index<'a>, stack: u32) -> Vec<(&'a str, &'a str)> {
     let functions = index.functions_in(stack).into_iter().unique().collect_vec();
-    let named = functions.iter().copied().filter(|name| is_named(name)).tuple_windows();
+    let readable = functions.iter().copied().filter(|name| is_readable(name)).tuple_windows();
     let all = functions.iter().copied().tuple_windows();
-    let unnamed = all.filter(|(_, caller): &(_, &str)| !is_named(caller));
-    named.chain(unnamed).map(|(callee, caller)| (caller, callee)).collect()
+    let others = all.filter(|(_, caller): &(_, &str)| !is_readable(caller));
+    readable.chain(others).map(|(callee, caller)| (caller, callee)).collect()
 }
 
 fn awaited(index: &Index, script: &Script) -> impl Iterator<Item = Candidate> {

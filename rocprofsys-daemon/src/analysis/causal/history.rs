@@ -1,5 +1,7 @@
 //! What each thread did, in time order, as far as a replay cares.
 
+use std::ops::Range;
+
 use rocprofsys_common::event::{Header, kind};
 use rocprofsys_common::task::state;
 use rustc_hash::FxHashMap;
@@ -12,6 +14,8 @@ use crate::recording::{Event, Recording};
 
 /// A replay takes some 170 bytes for each step. A sleep is three steps.
 pub const MAX_STEPS: usize = 9_000_000;
+const GIL_REQUESTS: [&str; 3] =
+    ["PyEval_RestoreThread", "PyEval_AcquireThread", "PyGILState_Ensure"];
 
 /// What a wake-up says about the two threads.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +37,16 @@ pub enum Awaited {
 }
 
 #[derive(Clone, Copy, Debug)]
+pub struct Sleep {
+    pub since: u64,
+    /// The futex, or 0.
+    pub address: u64,
+    pub waker: Option<usize>,
+    pub bond: Bond,
+    pub awaited: Awaited,
+}
+
+#[derive(Clone, Copy, Debug)]
 pub enum Happening {
     Starts {
         parent: Option<usize>,
@@ -47,18 +61,8 @@ pub enum Happening {
         /// The lock, if that is what it took turns at.
         awaited: Option<Awaited>,
     },
-    Blocks {
-        address: u64,
-        /// The lock that it waits for, and the thread that will release it.
-        behind: Option<(Awaited, usize)>,
-    },
-    Wakes {
-        blocked: u64,
-        waker: Option<usize>,
-        bond: Bond,
-        awaited: Awaited,
-        address: u64,
-    },
+    Blocks(Sleep),
+    Wakes(Sleep),
     /// It has seen another thread's exit, perhaps without having to wait.
     Joins {
         other: usize,
@@ -104,6 +108,10 @@ struct Reader<'a> {
     primitives: FxHashMap<(u32, u64, u64), Primitive>,
     /// By process and lock. Some locks have several futexes, and the first one seen stands for all.
     first_futexes: FxHashMap<(u32, u64), u64>,
+    /// By place.
+    lost_turns: FxHashMap<u64, bool>,
+    /// By thread: the steps of its latest timeouts in a row at the GIL.
+    timeouts: FxHashMap<u32, Vec<Range<usize>>>,
     by_handle: FxHashMap<(u32, u64), Vec<usize>>,
 }
 
@@ -114,6 +122,8 @@ impl History {
             steps: Vec::new(),
             primitives: FxHashMap::default(),
             first_futexes: FxHashMap::default(),
+            lost_turns: FxHashMap::default(),
+            timeouts: FxHashMap::default(),
             by_handle: FxHashMap::default(),
         };
         reader.add_lives();
@@ -167,11 +177,15 @@ impl Reader<'_> {
             });
             // A sleep that lasts to the end has no event.
             if fact.ended == 0 && fact.state > state::RUNNABLE {
-                self.steps.push(Step {
-                    time: fact.since.max(fact.began),
-                    thread,
-                    happening: Happening::Blocks { address: fact.address, behind: None },
-                });
+                let (since, address) = (fact.since.max(fact.began), fact.address);
+                let sleep = Sleep {
+                    since,
+                    address,
+                    waker: None,
+                    bond: Bond::OneWay,
+                    awaited: Awaited::Other,
+                };
+                self.steps.push(Step { time: since, thread, happening: Happening::Blocks(sleep) });
             }
             self.steps.push(Step {
                 time: self.index.end_of(fact),
@@ -227,16 +241,48 @@ impl Reader<'_> {
         };
         let waker = self.index.thread_at(wait.waker, woken);
         let lock = Some(awaited).filter(|awaited| matches!(awaited, Awaited::Lock(..)));
-        // A wait for the GIL that times out is a time slice, which Python deals as the kernel does.
-        if state == state::RUNNABLE || primitive == Some(Primitive::Gil) && waker.is_none() {
+        let is_gil = primitive == Some(Primitive::Gil);
+        if state == state::RUNNABLE || is_gil && waker.is_none() && self.lost_its_turn(wait.place) {
             self.add(tid, blocked, Happening::Preempted);
             self.add(tid, time, Happening::Runs { queued_ns: wait.duration, awaited: lock });
         } else {
-            self.add(tid, blocked, Happening::Blocks { address, behind: lock.zip(waker) });
-            self.add(tid, woken, Happening::Wakes { blocked, waker, bond, awaited, address });
+            let sleep = Sleep { since: blocked, address, waker, bond, awaited };
+            let first = self.steps.len();
+            self.add(tid, blocked, Happening::Blocks(sleep));
+            self.add(tid, woken, Happening::Wakes(sleep));
+            self.link_timeouts(tid, is_gil, first..self.steps.len(), waker);
             self.add(tid, time, Happening::Runs { queued_ns: wait.runnable, awaited: None });
         }
         Some(())
+    }
+
+    /// Whether a thread waits for the GIL since Python took it away, as the kernel takes a CPU.
+    fn lost_its_turn(&mut self, place: u64) -> bool {
+        let asks = |function: &&str| GIL_REQUESTS.contains(function);
+        let lost = self.lost_turns.entry(place);
+        *lost.or_insert_with(|| !self.index.functions_at(place).iter().any(asks))
+    }
+
+    /// A thread asks for the GIL only after a first timeout. Any more are spent waiting for the
+    /// thread that releases it in the end.
+    fn link_timeouts(
+        &mut self,
+        tid: u32,
+        is_gil: bool,
+        steps: Range<usize>,
+        holder: Option<usize>,
+    ) {
+        if is_gil && holder.is_none() {
+            return self.timeouts.entry(tid).or_default().push(steps);
+        }
+        let timeouts = self.timeouts.remove(&tid).filter(|_| is_gil).unwrap_or_default();
+        for position in timeouts.into_iter().skip(1).flatten() {
+            if let Happening::Blocks(sleep) | Happening::Wakes(sleep) =
+                &mut self.steps[position].happening
+            {
+                sleep.waker = holder;
+            }
+        }
     }
 
     fn lock(&mut self, pid: u32, primitive: Primitive, futex: u64) -> Awaited {

@@ -34,7 +34,7 @@ use super::primitive::{Primitive, polled};
 use crate::recording::Recording;
 use crate::refusal::refuse;
 use crate::target::elf::{HOLDING_FRAME, SPIN_FRAME};
-use crate::text::count;
+use crate::text::{count, shortened};
 
 const STEP: u32 = 5;
 const POINTS: usize = 20;
@@ -244,5 +244,5 @@ fn obstacle(
     weights
         .into_iter()
         .max_by(|a, b| a.1.total_cmp(&b.1))
-        .map(|(function, _)| format!("`{function}`"))
+        .map(|(function, _)| format!("`{}`", shortened(function, 60)))
 }

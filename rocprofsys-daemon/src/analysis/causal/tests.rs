@@ -1,6 +1,6 @@
 //! Each rule of the replay, on a made-up history whose answer is plain.
 
-use super::history::{Awaited, Bond, Happening, Step};
+use super::history::{Awaited, Bond, Happening, Sleep, Step};
 use super::replay::{Faster, Goal, replay};
 use super::script::Activity;
 use super::writer::{self, Cast};
@@ -43,10 +43,9 @@ impl Job {
 
     fn sleep(&mut self, thread: usize, until: (usize, Bond, Awaited), start: u64, end: u64) {
         let (waker, bond, awaited) = until;
-        let behind = (awaited == LOCK).then_some((LOCK, waker));
-        let (blocked, waker) = (start * UNIT, Some(waker));
-        self.add(start, thread, Happening::Blocks { address: 8, behind });
-        self.add(end, thread, Happening::Wakes { blocked, waker, bond, awaited, address: 8 });
+        let sleep = Sleep { since: start * UNIT, address: 8, waker: Some(waker), bond, awaited };
+        self.add(start, thread, Happening::Blocks(sleep));
+        self.add(end, thread, Happening::Wakes(sleep));
         self.add(end, thread, Happening::Runs { queued_ns: 0, awaited: None });
     }
 
@@ -183,6 +182,23 @@ fn a_lock_that_is_met_by_chance_costs_only_its_waits() {
         job.visit(0, start + 100);
     }
     assert_eq!([job.gains(A), job.gains(B)], [[9.0, 18.0, 27.0], [1.0, 2.0, 3.0]]);
+}
+
+/// Now and then thread 1 crosses thread 0, a few times in a row.
+#[test]
+fn a_background_thread_that_is_seldom_in_the_way_takes_no_gain() {
+    for (bond, awaited) in [(Bond::OneWay, LOCK), (Bond::Queue, Awaited::Other)] {
+        let mut job = Job::new(2);
+        for start in rounds(400) {
+            for turn in 0..8 {
+                let (time, thread) = (start + turn as u64, turn % 2);
+                job.sleep(thread, (1 - thread, bond, awaited), time, time + 1);
+            }
+            job.run(0, A, start + 8, start + 400);
+            job.visit(0, start + 400);
+        }
+        assert_eq!(job.gains(A), [10.0, 20.0, 29.0], "{bond:?}");
+    }
 }
 
 #[test]

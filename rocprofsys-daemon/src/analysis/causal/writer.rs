@@ -5,12 +5,11 @@
 //! would read as lost gain. So stretches that begin and end alike pool their samples.
 
 use std::hash::BuildHasher;
-use std::ops::Range;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::habits::Habits;
-use super::history::{Awaited, Bond, Happening, Step};
+use super::history::{Awaited, Bond, Happening, Sleep, Step};
 use super::script::{Activity, Operation, Sample, Script};
 
 /// How far ahead a queue or a polling loop lets a thread run. It absorbs jitter, not a trend.
@@ -100,7 +99,8 @@ pub fn write(steps: &[Step], cast: &Cast) -> Script {
     };
     let mut released = FxHashMap::default();
     for (position, step) in steps.iter().enumerate() {
-        if let Happening::Wakes { waker: Some(waker), bond: Bond::Barrier, .. } = step.happening
+        if let Happening::Wakes(Sleep { waker: Some(waker), bond: Bond::Barrier, .. }) =
+            step.happening
             && released.get(&waker).is_none_or(|&until| step.time > until)
         {
             released.insert(waker, writer.meet(waker, &steps[position..]));
@@ -169,7 +169,7 @@ impl Writer<'_> {
         self.cursors[thread].first_sample = Some(self.samples_so_far);
     }
 
-    fn sleep(&mut self, thread: usize, time: u64, edge: Edge) {
+    fn fall_asleep(&mut self, thread: usize, time: u64, edge: Edge) {
         self.leave_cpu(thread, time, edge);
         let first = self.cursors[thread].first_sample.take();
         self.script.spells.extend(first.map(|first| (thread, first..self.samples_so_far)));
@@ -185,11 +185,11 @@ impl Writer<'_> {
             if step.time > last + SAME_RELEASE_NS {
                 break;
             }
-            if let Happening::Wakes { waker: Some(same), bond: Bond::Barrier, blocked, .. } =
+            if let Happening::Wakes(Sleep { waker: Some(same), bond: Bond::Barrier, since, .. }) =
                 step.happening
                 && same == waker
             {
-                if met.contains(&step.thread) || blocked > following[0].time {
+                if met.contains(&step.thread) || since > following[0].time {
                     break;
                 }
                 met.push(step.thread);
@@ -197,7 +197,7 @@ impl Writer<'_> {
                 self.push(Operation::HoldBack {
                     thread: waker,
                     by: step.thread,
-                    lead_ns: step.time.saturating_sub(blocked) as f64,
+                    lead_ns: step.time.saturating_sub(since) as f64,
                     certain: true,
                 });
             }
@@ -222,37 +222,8 @@ impl Writer<'_> {
             Happening::Runs { queued_ns, awaited } => {
                 self.take_cpu(thread, time, queued_ns as f64, awaited)
             }
-            Happening::Blocks { address, behind } => {
-                if let Some((_, holder)) = behind.filter(|&(lock, _)| self.is_met_by_chance(lock)) {
-                    self.cut(holder, time, Edge::IsWaitedFor(address));
-                    self.push(Operation::BumpInto { thread, holder });
-                }
-                self.sleep(thread, time, Edge::Blocks(address));
-                self.script.waits[thread] |=
-                    !behind.is_some_and(|(lock, _)| self.is_met_by_chance(lock));
-                self.push(Operation::Block { thread, time });
-            }
-            Happening::Wakes { blocked, waker, bond, awaited, address } => {
-                let slept_ns = time.saturating_sub(blocked) as f64;
-                match waker {
-                    Some(waker) => {
-                        self.before_waking(waker, thread, blocked..time, bond, awaited, address)
-                    }
-                    None => self.push(Operation::Await { thread, awaited, ns: slept_ns }),
-                }
-                let holder = waker.filter(|_| self.is_met_by_chance(awaited));
-                if let Some(holder) = holder {
-                    let elapsed_ns = (time - self.began) as f64;
-                    self.push(Operation::GetPast { thread, holder, ns: slept_ns, elapsed_ns });
-                }
-                self.push(Operation::Wake { thread, waker: waker.xor(holder), time });
-                self.wake(thread, Edge::Wakes(address));
-                let cursor = &mut self.cursors[thread];
-                cursor.locks.extend(
-                    matches!(awaited, Awaited::Lock(..)).then_some((awaited, (time, true))),
-                );
-                cursor.unreaped.retain(|&(child, _)| Some(child) != waker);
-            }
+            Happening::Blocks(sleep) => self.block(thread, time, sleep),
+            Happening::Wakes(sleep) => self.unblock(thread, time, sleep),
             Happening::Joins { other } => {
                 self.cut(thread, time, Edge::Joins);
                 let lead_ns =
@@ -278,12 +249,8 @@ impl Writer<'_> {
         }
     }
 
-    fn is_met_by_chance(&self, awaited: Awaited) -> bool {
-        matches!(awaited, Awaited::Lock(..)) && !self.habits.saturated.contains(&awaited)
-    }
-
     fn exit(&mut self, thread: usize, time: u64) {
-        self.sleep(thread, time, Edge::Exits);
+        self.fall_asleep(thread, time, Edge::Exits);
         self.reap(thread, time);
         let cursor = &mut self.cursors[thread];
         cursor.exited = Some(time);
@@ -295,32 +262,63 @@ impl Writer<'_> {
         }
     }
 
-    fn before_waking(
-        &mut self,
-        waker: usize,
-        sleeper: usize,
-        sleep: Range<u64>,
-        bond: Bond,
-        awaited: Awaited,
-        address: u64,
-    ) {
-        self.cut(waker, sleep.end, Edge::WakesAnother(address));
-        self.script.waits[waker] |= bond != Bond::OneWay;
-        if let Awaited::Lock(..) = awaited {
-            // It has held the lock since it last woke for it, or at least since the sleeper came.
-            let held_since = match self.cursors[waker].locks.insert(awaited, (sleep.end, false)) {
-                Some((taken, true)) if !self.is_met_by_chance(awaited) => taken,
-                released => sleep.start.max(released.map_or(0, |(time, _)| time)),
-            };
-            self.push(Operation::Await {
-                thread: waker,
-                awaited,
-                ns: sleep.end.saturating_sub(held_since) as f64,
-            });
+    fn block(&mut self, thread: usize, time: u64, sleep: Sleep) {
+        match self.habits.met_by_chance(thread, sleep) {
+            Some(holder) => {
+                self.cut(holder, time, Edge::IsWaitedFor(sleep.address));
+                self.push(Operation::BumpInto { thread, holder });
+            }
+            None => self.script.waits[thread] = true,
         }
-        if bond == Bond::Queue {
-            let lead_ns = sleep.end.saturating_sub(sleep.start) as f64 + SLACK_NS;
-            self.push(Operation::HoldBack { thread: waker, by: sleeper, lead_ns, certain: false });
+        self.fall_asleep(thread, time, Edge::Blocks(sleep.address));
+        self.push(Operation::Block { thread, time });
+    }
+
+    fn unblock(&mut self, thread: usize, time: u64, sleep: Sleep) {
+        let Sleep { waker, awaited, .. } = sleep;
+        let ns = time.saturating_sub(sleep.since) as f64;
+        let by_chance = self.habits.met_by_chance(thread, sleep);
+        match waker {
+            Some(waker) => self.release(waker, time, sleep, by_chance.is_some()),
+            None => self.push(Operation::Await { thread, awaited, ns }),
+        }
+        match (by_chance, waker) {
+            (Some(holder), _) => {
+                let elapsed_ns = (time - self.began) as f64;
+                self.push(Operation::GetPast { thread, holder, ns, elapsed_ns });
+            }
+            (None, Some(waker)) if sleep.bond == Bond::Queue => {
+                let lead_ns = ns + SLACK_NS;
+                self.push(Operation::HoldBack {
+                    thread: waker,
+                    by: thread,
+                    lead_ns,
+                    certain: false,
+                });
+            }
+            _ => {}
+        }
+        self.push(Operation::Wake { thread, waker: waker.xor(by_chance), time });
+        self.wake(thread, Edge::Wakes(sleep.address));
+        let cursor = &mut self.cursors[thread];
+        cursor
+            .locks
+            .extend(matches!(awaited, Awaited::Lock(..)).then_some((awaited, (time, true))));
+        cursor.unreaped.retain(|&(child, _)| Some(child) != waker);
+    }
+
+    /// The waker's side of a wake-up.
+    fn release(&mut self, waker: usize, time: u64, sleep: Sleep, by_chance: bool) {
+        self.cut(waker, time, Edge::WakesAnother(sleep.address));
+        self.script.waits[waker] |= sleep.bond != Bond::OneWay && !by_chance;
+        if let awaited @ Awaited::Lock(..) = sleep.awaited {
+            // It has held the lock since it last woke for it, or at least since the sleeper came.
+            let held_since = match self.cursors[waker].locks.insert(awaited, (time, false)) {
+                Some((taken, true)) if !by_chance => taken,
+                released => sleep.since.max(released.map_or(0, |(time, _)| time)),
+            };
+            let ns = time.saturating_sub(held_since) as f64;
+            self.push(Operation::Await { thread: waker, awaited, ns });
         }
     }
 

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use rocprofsys_proto::{Candidate, CausalProfile, CurvePoint};
 
 use super::{Page, optional, row};
-use crate::analysis::primitive::is_named;
+use crate::analysis::primitive::is_readable;
 use crate::text::{count, duration, shortened, some_of};
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -92,17 +92,19 @@ pub fn advice(profile: &CausalProfile) -> Vec<String> {
     };
     // Of those that gain almost as much as the first, the best advice has a name and is exact.
     let alike = gainful.iter().filter(|other| gain(other) >= gain(gainful[0]) * 0.9);
-    let best = alike
-        .min_by_key(|other| (!is_named(&other.name), other.kind != gainful[0].kind, other.samples));
+    let best = alike.min_by_key(|other| {
+        (!is_readable(&other.name), other.kind != gainful[0].kind, other.samples)
+    });
     let best = best.and_then(|best| recommendation(best));
     best.into_iter().chain(warning(futile)).collect()
 }
 
 fn recommendation(best: &Candidate) -> Option<String> {
     let &CurvePoint { speedup, program_speedup: gain, low, high } = best.curve.get(QUOTED[1])?;
+    let name = shortened(&best.name, 80);
     let change = match best.kind.as_str() {
-        "lock" => format!("Hold `{}` {speedup}% less", best.name),
-        _ => format!("Make `{}` {speedup}% faster", best.name),
+        "lock" => format!("Hold `{name}` {speedup}% less"),
+        _ => format!("Make `{name}` {speedup}% faster"),
     };
     let ending = best.flattens_at.map(|_| format!(" The gain is {}.", flattening(best)));
     Some(format!(
@@ -113,7 +115,7 @@ fn recommendation(best: &Candidate) -> Option<String> {
 }
 
 fn warning(mut futile: Vec<&Candidate>) -> Option<String> {
-    futile.retain(|candidate| candidate.kind == "function" && is_named(&candidate.name));
+    futile.retain(|candidate| candidate.kind == "function" && is_readable(&candidate.name));
     futile.sort_by_key(|candidate| Reverse(candidate.samples));
     let names = some_of(futile.iter().map(|candidate| format!("`{}`", candidate.name)), 3);
     (!futile.is_empty()).then(|| format!("Making {names} faster gains nothing."))
