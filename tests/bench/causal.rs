@@ -30,9 +30,10 @@ fn truths(shape: &str) -> (f64, Vec<(&'static str, u64, f64)>) {
     let changes = Vec::from_iter(REGIONS.iter().flat_map(|&region| SPEEDUPS.map(|s| (region, s))));
     let rounds = [(); 3].map(|()| {
         let faster = changes.iter().map(|(region, s)| run(&format!("{shape} 1 {region} {s}")));
-        (run(&format!("{shape} 1")), Vec::from_iter(faster))
+        let unchanged = || run(&format!("{shape} 1"));
+        (unchanged(), Vec::from_iter(faster), unchanged())
     });
-    let baseline = median(&mut rounds.each_ref().map(|round| round.0));
+    let baseline = median(rounds.each_ref().map(|round| [round.0, round.2]).as_flattened_mut());
     let gains = changes.iter().enumerate().map(|(position, &(region, speedup))| {
         let rate = median(&mut rounds.each_ref().map(|round| round.1[position]));
         (region, speedup, (1.0 - baseline / rate) * 100.0)

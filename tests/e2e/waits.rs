@@ -94,6 +94,20 @@ fn each_kind_of_wait_is_told_apart_even_in_a_stripped_glibc() {
 }
 
 #[test]
+fn a_thread_that_connects_is_the_waker_of_one_that_accepts() {
+    let daemon = Daemon::start();
+    let mut job = Workload::start("waits connects");
+    let session = daemon.attach(&job, "--domain sched");
+    job.step();
+    session.stop();
+    let lines = std::fs::read_to_string(session.export("jsonl")).unwrap();
+    let events = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let accepts = events.filter(|event| event["function"] == "io" && event["tid"] != job.pid());
+    let longest = accepts.max_by_key(|event| event["duration_ns"].number()).unwrap();
+    assert_eq!(longest.argument("waker"), job.pid().to_string());
+}
+
+#[test]
 fn one_long_hold_outranks_many_short_ones() {
     let (_, report) = Daemon::start().trace(&mut Workload::start("waits rare"), "");
     let lock = report["locks"].with("name", "guard");

@@ -17,7 +17,7 @@
 #include <mutex>
 #include <vector>
 
-static std::atomic<long> rounds, faults, interruptions;
+static std::atomic<long> faults, interruptions;
 static std::mutex shared;
 static const char *program;
 
@@ -92,19 +92,28 @@ static void install_filter() {
     CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
 }
 
+static struct Chore {
+    void (*step)();
+    std::atomic<long> rounds{0};
+} chores[] = {{lock_and_allocate}, {lock_and_allocate}, {fork_and_exec}, {throw_through_hsa},
+              {cancel_a_waiter}, {switch_fibers}, {sleep_uninterrupted}, {migrate}};
+
+static void *repeat(void *own) {
+    for (auto &chore = *static_cast<Chore *>(own);; chore.rounds++) chore.step(), sleep_ms(5);
+}
+
 int main(int argc, char **argv) {
     MODE("child") return lock_and_allocate(), 42;
     MODE("seccomp") install_filter();
     program = argv[0];
-    for (auto step : {lock_and_allocate, lock_and_allocate, fork_and_exec, throw_through_hsa, cancel_a_waiter, switch_fibers, sleep_uninterrupted, migrate})
-        spawn(
-            [](void *step) -> void * {
-                for (;; rounds++) reinterpret_cast<void (*)()>(step)(), sleep_ms(5);
-            },
-            reinterpret_cast<void *>(step));
+    for (auto &chore : chores) spawn(repeat, &chore);
     ready();
     do {
-        for (long seen = rounds; rounds < seen + 40;) sleep_ms(1);
+        // Each has then gone through whole rounds, however slow it is beside the others.
+        std::vector<long> before;
+        for (auto &chore : chores) before.push_back(chore.rounds);
+        for (size_t i = 0; i < before.size(); i++)
+            while (chores[i].rounds < before[i] + 3) sleep_ms(1);
         SAY("{\"faults\": %ld, \"interruptions\": %ld}", faults.load(), interruptions.load());
     } while (await_line());
     _exit(0);

@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <linux/futex.h>
 #include <semaphore.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 pthread_mutex_t guard = PTHREAD_MUTEX_INITIALIZER, busy = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -60,11 +62,30 @@ static void *follow(void *unused) {
     return unused;
 }
 
+static void *accept_one(void *listener) {
+    CHECK(accept(*(int *)listener, NULL, NULL) >= 0);
+    return NULL;
+}
+
+static void connects(void) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    socklen_t size = sizeof address;
+    int listener = socket(AF_UNIX, SOCK_STREAM, 0);
+    // With no name, the kernel picks one.
+    CHECK(!bind(listener, (void *)&address, sizeof(sa_family_t)) && !listen(listener, 1));
+    CHECK(!getsockname(listener, (void *)&address, &size));
+    pthread_t server = spawn(accept_one, &listener);
+    sleep_ms(300);
+    CHECK(!connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&address, size));
+    pthread_join(server, NULL);
+}
+
 int main(int argc, char **argv) {
     sem_init(&tokens, 0, 0), sem_init(&turns[0], 0, 0), sem_init(&turns[1], 0, 0);
     ready();
     long start = now_ns();
     MODE("kinds") kinds();
+    MODE("connects") connects();
     MODE("ping_pong") {
         cpu_set_t cpus = {0};
         CPU_SET(0, &cpus);

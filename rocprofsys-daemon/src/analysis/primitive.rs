@@ -3,7 +3,7 @@
 use Primitive::*;
 
 use crate::catalog::is_hsa_wait;
-use crate::target::elf::SPIN_FRAME;
+use crate::target::elf::{HOLDING_FRAME, SPIN_FRAME};
 
 /// CPython keeps the GIL's condition variables and mutexes in this variable.
 pub const GIL_VARIABLE: &str = "_PyRuntime";
@@ -178,7 +178,7 @@ pub fn own_frame(stack: &[impl AsRef<str>]) -> usize {
     let first = near.iter().position(|function| is_waiting(function.as_ref())).unwrap_or(0);
     let is_library = |function: &str| {
         is_waiting(function)
-            || function == "syscall"
+            || ["syscall", HOLDING_FRAME].contains(&function)
             || function.starts_with("libc.so")
             || WRAPPERS.iter().any(|w| function.starts_with(w))
     };

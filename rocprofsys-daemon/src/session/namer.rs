@@ -8,6 +8,7 @@ use rocprofsys_proto::{Location, Name, PythonShare};
 use super::Context;
 use crate::analysis::primitive::GIL_VARIABLE;
 use crate::probe::now;
+use crate::target::elf::{HOLDING_FRAME, SPIN_FRAME};
 use crate::target::helper::Broken;
 use crate::target::names::{InFile, Names};
 use crate::target::python::Interpreter;
@@ -149,7 +150,9 @@ fn functions(context: &Context, names: &mut Names, questions: &[&Question]) -> V
     let (questions, places): (Vec<_>, Vec<_>) =
         located.filter(|(_, place)| place.is_some()).unzip();
     let answer = |(question, location): (&&Question, Location)| {
-        let mut frames = location.frames.into_iter();
+        let frames = location.frames.into_iter();
+        let mut frames =
+            frames.filter(|own| ![SPIN_FRAME, HOLDING_FRAME].contains(&&*own.function));
         let frame = if question.wanted == Wanted::Caller { frames.next() } else { frames.last() }?;
         Some(Name { source: frame.source, ..question.answer(frame.function) })
     };

@@ -4,36 +4,49 @@ use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::history::{Awaited, Bond, Happening, Sleep, Step};
-use super::script::Activity;
+use super::script::{Activity, Cast};
 
 /// Two threads that meet at a lock by chance take turns at waiting half of the time.
 const TURNS_WHEN_SATURATED: f64 = 0.75;
 /// A lock that goes without a handover for this many average waits has most likely been free.
 const LONGEST_HOLD_IN_WAITS: f64 = 20.0;
-/// Those whom a thread awaits for no more than this share of its life, in all, do not pace it.
+/// Waits that come to no more than this share of a thread's life, in all, do not pace it.
 const MINOR_WAITING: f64 = 0.02;
+/// A thread with less than this share of its life on a CPU is not what others spin for.
+const BUSY_FROM: f64 = 0.1;
+/// A thread that sleeps by itself for this much more of its life than another keeps its own pace.
+const IDLER_BY: f64 = 0.25;
 
 pub struct Habits {
-    // These are by thread.
-    /// Whether it polls or makes progress, and so may be what a poller waits for.
-    pub takes_part: Vec<bool>,
-    /// Whether its polling comes in spells too short for the samples to follow.
-    pub polls_briefly: Vec<bool>,
-    pub meets_at_barriers: Vec<bool>,
+    pub threads: Vec<Habit>,
+    /// How many threads take part.
+    takers: usize,
     any_polls_briefly: bool,
     /// The locks that go straight from each thread that waited for them to the next.
     saturated: FxHashSet<Awaited>,
-    /// Sleepers and wakers at a queue.
-    minor_pairs: FxHashSet<(usize, usize)>,
+}
+
+pub struct Habit {
+    is_busy: bool,
+    /// Whether it is busy, and polls or makes progress.
+    takes_part: bool,
+    pub polls_often: bool,
+    /// Whether its polling comes in spells too short for the samples to follow.
+    pub polls_briefly: bool,
+    pub meets_at_barriers: bool,
+    /// The share of its life in sleeps that no thread ends.
+    idleness: f64,
+    minor_wakers: FxHashSet<usize>,
 }
 
 #[derive(Clone, Default)]
-struct Thread {
+struct Tally {
     life: [u64; 2],
     polls: Polls,
     makes_progress: bool,
     meets_at_barriers: bool,
-    /// At queues, by waker.
+    idle_ns: u64,
+    /// By waker.
     waited_ns: FxHashMap<usize, u64>,
 }
 
@@ -54,24 +67,28 @@ struct Handovers {
 }
 
 impl Habits {
-    pub fn of(steps: &[Step], threads: usize, activity: &dyn Fn(u32) -> Activity) -> Self {
-        let mut threads = vec![Thread::default(); threads];
+    pub fn of(steps: &[Step], cast: &Cast) -> Self {
+        let mut tallies = vec![Tally::default(); cast.routines.len()];
         let mut locks = FxHashMap::<Awaited, Handovers>::default();
         for &Step { time, thread, happening } in steps {
-            let own = &mut threads[thread];
+            let own = &mut tallies[thread];
             match happening {
                 Happening::Starts { .. } => own.life[0] = time,
                 Happening::Exits => own.life[1] = time,
-                Happening::Sample { stack } => own.polls.add(activity(stack) == Activity::Polling),
+                Happening::Sample { stack } => {
+                    own.polls.add((cast.activity)(stack) == Activity::Polling)
+                }
                 Happening::Visits { .. } => own.makes_progress = true,
+                Happening::Wakes(Sleep { waker: None, since, .. }) => {
+                    own.idle_ns += time.saturating_sub(since)
+                }
                 Happening::Wakes(Sleep { waker: Some(waker), since, bond, awaited, .. }) => {
+                    *own.waited_ns.entry(waker).or_default() += time.saturating_sub(since);
                     if let Awaited::Lock(..) = awaited {
                         locks.entry(awaited).or_default().add([waker, thread], since, time);
-                    } else if bond == Bond::Queue {
-                        *own.waited_ns.entry(waker).or_default() += time.saturating_sub(since);
                     } else if bond == Bond::Barrier {
                         own.meets_at_barriers = true;
-                        threads[waker].meets_at_barriers = true;
+                        tallies[waker].meets_at_barriers = true;
                     }
                 }
                 _ => {}
@@ -79,43 +96,58 @@ impl Habits {
         }
         let elapsed_ns = steps.last().map_or(0, |last| last.time - steps[0].time);
         locks.retain(|_, lock| lock.is_saturated(elapsed_ns));
-        let each = |habit: fn(&Thread) -> bool| threads.iter().map(habit).collect_vec();
-        let polls_briefly = each(|thread| thread.polls.are_brief());
-        let minor_pairs = threads
-            .iter()
-            .enumerate()
-            .flat_map(|(sleeper, thread)| thread.minor_wakers().map(move |waker| (sleeper, waker)));
+        let threads = tallies.iter().map(|own| own.habit(cast.sample_period_ns)).collect_vec();
         Self {
-            takes_part: each(|thread| thread.makes_progress || thread.polls.polls > 0.0),
-            any_polls_briefly: polls_briefly.contains(&true),
-            polls_briefly,
-            meets_at_barriers: each(|thread| thread.meets_at_barriers),
+            takers: threads.iter().filter(|thread| thread.takes_part).count(),
+            any_polls_briefly: threads.iter().any(|thread| thread.polls_briefly),
+            threads,
             saturated: locks.into_keys().collect(),
-            minor_pairs: minor_pairs.collect(),
         }
     }
 
     pub fn is_among_brief_polls(&self, thread: usize) -> bool {
-        self.any_polls_briefly && self.takes_part[thread]
+        self.any_polls_briefly && self.threads[thread].takes_part
+    }
+
+    /// Pollers wait for others that poll or make progress. One that has none waits for any worker.
+    pub fn may_be_polled_for(&self, thread: usize) -> bool {
+        self.threads[thread].takes_part || self.takers == 1 && self.threads[thread].is_busy
     }
 
     /// The waker, if it only happened to be in the way.
     pub fn met_by_chance(&self, thread: usize, sleep: Sleep) -> Option<usize> {
+        let own = &self.threads[thread];
         sleep.waker.filter(|&waker| match sleep.awaited {
-            Awaited::Lock(..) => !self.saturated.contains(&sleep.awaited),
-            _ => sleep.bond == Bond::Queue && self.minor_pairs.contains(&(thread, waker)),
+            Awaited::Lock(..) => {
+                !self.saturated.contains(&sleep.awaited)
+                    || own.minor_wakers.contains(&waker)
+                    || self.threads[waker].idleness > own.idleness + IDLER_BY
+            }
+            _ => sleep.bond == Bond::Queue && own.minor_wakers.contains(&waker),
         })
     }
 }
 
-impl Thread {
-    fn minor_wakers(&self) -> impl Iterator<Item = usize> {
-        let allowed_ns = self.life[1].saturating_sub(self.life[0]) as f64 * MINOR_WAITING;
+impl Tally {
+    fn habit(&self, sample_period_ns: u64) -> Habit {
+        let life_ns = self.life[1].saturating_sub(self.life[0]).max(1) as f64;
+        let share = |samples: f64| samples * sample_period_ns as f64 / life_ns;
+        let is_busy = share(self.polls.samples) >= BUSY_FROM;
+        let polls_often = is_busy && share(self.polls.polls) > MINOR_WAITING;
         let least_first = self.waited_ns.iter().sorted_by_key(|&(waker, ns)| (ns, waker));
-        least_first.scan(0, move |total_ns, (&waker, ns)| {
+        let minor_wakers = least_first.scan(0, |total_ns, (&waker, ns)| {
             *total_ns += ns;
-            (*total_ns as f64 <= allowed_ns).then_some(waker)
-        })
+            (*total_ns as f64 <= life_ns * MINOR_WAITING).then_some(waker)
+        });
+        Habit {
+            is_busy,
+            takes_part: polls_often || is_busy && self.makes_progress,
+            polls_often,
+            polls_briefly: polls_often && self.polls.are_brief(),
+            meets_at_barriers: self.meets_at_barriers,
+            idleness: self.idle_ns as f64 / life_ns,
+            minor_wakers: minor_wakers.collect(),
+        }
     }
 }
 

@@ -26,8 +26,7 @@ use replay::{Goal, Outcome, replay};
 use rocprofsys_common::event::kind;
 use rocprofsys_proto::{self as proto, CausalProfile, CausalRequest, CurvePoint};
 use rustc_hash::FxHashMap;
-use script::{Activity, Script};
-use writer::Cast;
+use script::{Activity, Cast, Script};
 
 use super::index::Index;
 use super::primitive::{Primitive, polled};

@@ -4,6 +4,16 @@ use std::ops::Range;
 
 use super::history::Awaited;
 
+/// What the script needs to know besides the steps.
+pub struct Cast<'a> {
+    /// For each thread, a number shared by those with the same start routine.
+    pub routines: Vec<u64>,
+    pub processes: Vec<u32>,
+    pub is_process: Vec<bool>,
+    pub sample_period_ns: u64,
+    pub activity: &'a dyn Fn(u32) -> Activity,
+}
+
 /// What a sampled thread was doing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activity {

@@ -2,8 +2,8 @@
 
 use super::history::{Awaited, Bond, Happening, Sleep, Step};
 use super::replay::{Faster, Goal, replay};
-use super::script::Activity;
-use super::writer::{self, Cast};
+use super::script::{Activity, Cast};
+use super::writer;
 
 /// The sampling period, and the unit of time.
 const UNIT: u64 = 1_000_000;
@@ -132,6 +132,16 @@ fn the_work_that_is_left_must_fit_on_the_cpus() {
 fn spinning_is_waiting() {
     let job = unequal_pair(None);
     assert_eq!([job.gains(A), job.gains(B)], [[10.0, 20.0, 20.0], [0.0; 3]]);
+}
+
+#[test]
+fn a_thread_that_runs_or_spins_only_now_and_then_holds_nobody_back() {
+    let mut job = unequal_pair(None);
+    job.threads += 1;
+    job.add(0, 2, Happening::Starts { parent: None });
+    job.run(2, POLLING, 40_010, 40_011);
+    job.run(2, B, 45_090, 45_091);
+    assert_eq!(job.gains(A), [10.0, 20.0, 20.0]);
 }
 
 /// As with OpenMP: one thread alone does A for 30% of each step, all do B for 60%, and each polls

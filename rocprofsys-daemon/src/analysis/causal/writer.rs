@@ -10,7 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::habits::Habits;
 use super::history::{Awaited, Bond, Happening, Sleep, Step};
-use super::script::{Activity, Operation, Sample, Script};
+use super::script::{Activity, Cast, Operation, Sample, Script};
 
 /// How far ahead a queue or a polling loop lets a thread run. It absorbs jitter, not a trend.
 const SLACK_NS: f64 = 20e6;
@@ -58,16 +58,6 @@ struct Cursor {
     exited: Option<u64>,
 }
 
-/// What the script needs to know besides the steps.
-pub struct Cast<'a> {
-    /// For each thread, a number shared by those with the same start routine.
-    pub routines: Vec<u64>,
-    pub processes: Vec<u32>,
-    pub is_process: Vec<bool>,
-    pub sample_period_ns: u64,
-    pub activity: &'a dyn Fn(u32) -> Activity,
-}
-
 struct Writer<'a> {
     cast: &'a Cast<'a>,
     habits: Habits,
@@ -88,7 +78,7 @@ pub fn write(steps: &[Step], cast: &Cast) -> Script {
         Script { waits: vec![false; threads], running_ns: vec![0.0; threads], ..Script::default() };
     let mut writer = Writer {
         cast,
-        habits: Habits::of(steps, threads, cast.activity),
+        habits: Habits::of(steps, cast),
         began: steps.first().map_or(0, |first| first.time),
         script,
         cursors: vec![Cursor::default(); threads],
@@ -146,7 +136,7 @@ impl Writer<'_> {
     }
 
     fn take_cpu(&mut self, thread: usize, time: u64, ns: f64, awaited: Option<Awaited>) {
-        let meets = |thread: usize| self.habits.meets_at_barriers[thread];
+        let meets = |thread: usize| self.habits.threads[thread].meets_at_barriers;
         let left = self.last_to_leave.filter(|&(other, left)| left == time && meets(other));
         let behind = left.filter(|_| meets(thread)).map(|(other, _)| other);
         self.cursors[thread].since = Some(time);
@@ -353,7 +343,7 @@ impl Writer<'_> {
                     .last_sample
                     .is_some_and(|(seen, _)| seen + period * 3 / 2 > time)
         });
-        if activity == Activity::Polling {
+        if activity == Activity::Polling && self.habits.threads[thread].polls_often {
             self.poll(thread, time);
         }
         self.on_cpu.push(thread);
@@ -364,10 +354,8 @@ impl Writer<'_> {
         let is_working = |other: &&usize| {
             self.cursors[**other].last_sample.is_some_and(|(_, seen)| seen != Activity::Polling)
         };
-        let working = self.on_cpu.iter().filter(is_working);
-        let (known, others): (Vec<usize>, Vec<usize>) =
-            working.partition(|&&other| self.habits.takes_part[other]);
-        let mut peers = if known.is_empty() { others } else { known };
+        let working = self.on_cpu.iter().filter(is_working).copied();
+        let mut peers = Vec::from_iter(working.filter(|&own| self.habits.may_be_polled_for(own)));
         let first = FxBuildHasher.hash_one(time) as usize % peers.len().max(1);
         peers.rotate_left(first);
         peers.truncate(MOST_PEERS);
@@ -377,7 +365,7 @@ impl Writer<'_> {
         self.push(Operation::Poll { thread, peers: peers.as_slice().into(), ns });
         for peer in peers {
             // The credit of a thread whose own waits go unseen is out of date.
-            let lead_ns = if self.habits.polls_briefly[peer] { SLACK_NS } else { 0.0 };
+            let lead_ns = if self.habits.threads[peer].polls_briefly { SLACK_NS } else { 0.0 };
             self.push(Operation::HoldBack { thread, by: peer, lead_ns, certain: true });
             self.push(Operation::HoldBack {
                 thread: peer,
