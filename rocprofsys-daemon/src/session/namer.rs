@@ -153,7 +153,8 @@ fn functions(context: &Context, names: &mut Names, questions: &[&Question]) -> V
         let frames = location.frames.into_iter();
         let mut frames =
             frames.filter(|own| ![SPIN_FRAME, HOLDING_FRAME].contains(&&*own.function));
-        let frame = if question.wanted == Wanted::Caller { frames.next() } else { frames.last() }?;
+        let frame =
+            if question.wanted == Wanted::Caller { frames.next() } else { frames.next_back() }?;
         Some(Name { source: frame.source, ..question.answer(frame.function) })
     };
     questions.into_iter().zip(names.of_code(&places)).filter_map(answer).collect()
