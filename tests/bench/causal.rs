@@ -11,8 +11,9 @@ use crate::measure::{goal, median, milliseconds};
 const FIRST: &str = "race barrier pipeline lock io";
 /// The replay's rules were made with these in view.
 const KNOWN: &str = "crowd pool processes spin phases readers relay prefetch spinlock scatter server \
-    logger dispatch stages openmp hotspin sharded";
-const UNSEEN: &str = "tasks ranks loader cache rpc team";
+    logger dispatch stages openmp hotspin sharded tasks ranks loader cache rpc team";
+const UNSEEN: &str = "jobs ring checkpoint solver accounts";
+const LEGEND: &str = "  shape: slowdown; then true/predicted gain for a and b at 10, 30 and 60%";
 const REGIONS: [&str; 2] = ["a", "b"];
 const SPEEDUPS: [u64; 3] = [10, 30, 60];
 
@@ -138,9 +139,24 @@ fn worst(all: &[f64]) -> f64 {
     all.iter().copied().fold(0.0, f64::max)
 }
 
-pub fn accuracy_and_cost() {
+pub fn unseen() {
+    accuracy(UNSEEN);
+}
+
+pub fn known() {
+    accuracy(KNOWN);
+}
+
+fn accuracy(shapes: &str) {
+    let (daemon, mut scores) = (Daemon::start(), Scores::default());
+    println!("{LEGEND}");
+    shapes.split(' ').for_each(|shape| drop(scores.add(&daemon, shape)));
+    scores.judge();
+}
+
+pub fn beside_coz() {
     let daemon = &Daemon::start();
-    println!("  shape: slowdown; then true/predicted gain for a and b at 10, 30 and 60%");
+    println!("{LEGEND}");
     let [mut ours, mut peer] = [(); 2].map(|()| Scores::default());
     for shape in FIRST.split(' ') {
         let (baseline, truths) = ours.add(daemon, shape);
@@ -153,12 +169,6 @@ pub fn accuracy_and_cost() {
     let Scores { errors, costs, .. } = &peer;
     println!("Coz, from 15 s of each: {} points, mean slowdown {:.0}%", errors.len(), mean(costs));
     println!("Coz's mean error {:.1}, worst {:.1}", mean(errors), worst(errors));
-    for (title, shapes) in [("Unseen", UNSEEN), ("Known", KNOWN)] {
-        println!("{title} when the rules were made");
-        let mut scores = Scores::default();
-        shapes.split(' ').for_each(|shape| drop(scores.add(daemon, shape)));
-        scores.judge();
-    }
     let (_, profile, elapsed) = record(daemon, workload("shapes pool").env("WORKERS", "64"), 10);
     assert!(profile["reason"] == "", "{}", profile["reason"]);
     goal("All curves of 64 threads for 10 s, in ms", elapsed, 1000.0);

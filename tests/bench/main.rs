@@ -7,7 +7,7 @@ mod measure;
 mod overhead;
 mod scale;
 
-const ROWS: [(&str, fn()); 12] = [
+const ROWS: [(&str, fn()); 14] = [
     ("default", overhead::default_session),
     ("programs", overhead::real_programs),
     ("per-sleep", overhead::per_sleep),
@@ -17,7 +17,9 @@ const ROWS: [(&str, fn()); 12] = [
     ("start", commands::start_to_report),
     ("snapshot", commands::snapshot),
     ("scale", scale::inputs),
-    ("causal", causal::accuracy_and_cost),
+    ("causal", causal::beside_coz),
+    ("causal-unseen", causal::unseen),
+    ("causal-known", causal::known),
     ("monitor", fleet::monitor),
     ("fleet", fleet::query),
 ];

@@ -361,6 +361,7 @@ static void *updater(void *unused) {
 }
 static void *sharded(void *unused) { spawn(updater), spawn(updater); return updater(unused); }
 
+#include "shapes_more.h"
 #include "shapes_unseen.h"
 
 static const struct { const char *name; body run; } shapes[] = {
@@ -370,6 +371,7 @@ static const struct { const char *name; body run; } shapes[] = {
     {"scatter", scatter}, {"server", server}, {"logger", logger}, {"dispatch", dispatch},
     {"stages", stages}, {"openmp", openmp}, {"hotspin", hotspin}, {"tasks", tasks}, {"ranks", ranks},
     {"loader", loader}, {"sharded", sharded}, {"rpc", rpc}, {"team", team}, {"cache", cache},
+    {"jobs", jobs}, {"ring", ring}, {"checkpoint", checkpoint}, {"solver", solver}, {"accounts", accounts},
 };
 
 static double now(void) {
