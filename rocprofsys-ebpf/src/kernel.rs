@@ -97,6 +97,11 @@ impl Thread {
     }
 
     #[inline(always)]
+    pub fn parent_pid(self) -> u32 {
+        Self(self.0.get(layout!(task_parent))).pid()
+    }
+
+    #[inline(always)]
     pub fn is_exiting(self) -> bool {
         const PF_EXITING: u32 = 4;
         self.0.get::<u32>(layout!(task_flags)) & PF_EXITING != 0
@@ -158,7 +163,7 @@ impl Thread {
         self.0.copy(layout!(task_ids), &mut untyped);
         untyped.copy(layout!(ids_numbers) + level * UPID_BYTES, &mut task.local_tid);
         self.0.copy(layout!(task_name), &mut task.name);
-        task.parent_pid = Self(self.0.get(layout!(task_parent))).pid();
+        task.parent_pid = self.parent_pid();
         task.cpu = self.0.get(layout!(task_cpu));
         task.kernel_state = self.state();
         task.started = self.0.get(layout!(task_started));

@@ -7,6 +7,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::BtfTracePointContext;
+use rocprofsys_common::access::denial;
 use rocprofsys_common::control::{LockKey, LockTotal};
 use rocprofsys_common::event::{WAKER_PLACE, Wait, kind};
 use rocprofsys_common::filter::domain;
@@ -75,7 +76,7 @@ fn wake(session: Session, sleeper: Thread) -> Option<()> {
     let time = now();
     (clock.woken, clock.waker, clock.waker_place) = (time, 0, 0);
     let waker = Thread::current();
-    if !session.traces(waker) {
+    if !session.traces(waker) && !is_exiting_child(session, waker, sleeper) {
         return None;
     }
     // In an interrupt the current thread is a bystander, so it counts as the waker only if its
@@ -89,11 +90,19 @@ fn wake(session: Session, sleeper: Thread) -> Option<()> {
         clock.waker = waker.tid();
         clock.waker_place = stacks::note_place(session, waker, user, time, address, WAKER_PLACE);
     } else if waking.exits() && (awaited.is_some() || waiting.reaps())
-        || waking.transfers() && waiting.state(1) == state::IO
+        || (waking.transfers() || waking.exits()) && waiting.state(1) == state::IO
     {
         clock.waker = waker.tid();
     }
     Some(())
+}
+
+/// A process has left the session by the time that its exit wakes its parent.
+#[inline(always)]
+fn is_exiting_child(session: Session, thread: Thread, parent: Thread) -> bool {
+    thread.is_exiting()
+        && thread.parent_pid() == parent.pid()
+        && session.denial(thread) == denial::NONE
 }
 
 #[inline(always)]

@@ -94,17 +94,23 @@ fn each_kind_of_wait_is_told_apart_even_in_a_stripped_glibc() {
 }
 
 #[test]
-fn a_thread_that_connects_is_the_waker_of_one_that_accepts() {
+fn a_connection_and_a_childs_exit_name_their_wakers() {
     let daemon = Daemon::start();
-    let mut job = Workload::start("waits connects");
+    let mut job = Workload::start("waits wakers");
     let session = daemon.attach(&job, "--domain sched");
     job.step();
-    session.stop();
+    let report = session.stop();
     let lines = std::fs::read_to_string(session.export("jsonl")).unwrap();
     let events = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let accepts = events.filter(|event| event["function"] == "io" && event["tid"] != job.pid());
-    let longest = accepts.max_by_key(|event| event["duration_ns"].number()).unwrap();
-    assert_eq!(longest.argument("waker"), job.pid().to_string());
+    let events = Vec::from_iter(events);
+    let waker = |kind: &str, tid: &Value| {
+        let own = events.iter().filter(|event| event["function"] == kind && event["tid"] == *tid);
+        let longest = own.max_by_key(|event| event["duration_ns"].number()).unwrap();
+        json!(longest.argument("waker").parse::<u32>().unwrap())
+    };
+    let parent = &json!(job.pid());
+    let child = &report["processes"].with("parent_pid", job.pid())["pid"];
+    assert_eq!([&waker("io", child), &waker("sleep", parent)], [parent, child]);
 }
 
 #[test]

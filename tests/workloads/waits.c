@@ -6,6 +6,7 @@
 #include <semaphore.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 
 pthread_mutex_t guard = PTHREAD_MUTEX_INITIALIZER, busy = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -62,22 +63,18 @@ static void *follow(void *unused) {
     return unused;
 }
 
-static void *accept_one(void *listener) {
-    CHECK(accept(*(int *)listener, NULL, NULL) >= 0);
-    return NULL;
-}
-
-static void connects(void) {
+// A child waits for its parent to connect, and the parent then waits for the child to exit.
+static void wakers(void) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     socklen_t size = sizeof address;
     int listener = socket(AF_UNIX, SOCK_STREAM, 0);
     // With no name, the kernel picks one.
     CHECK(!bind(listener, (void *)&address, sizeof(sa_family_t)) && !listen(listener, 1));
     CHECK(!getsockname(listener, (void *)&address, &size));
-    pthread_t server = spawn(accept_one, &listener);
-    sleep_ms(300);
+    if (!fork()) accept(listener, NULL, NULL), sleep_ms(1000), _exit(0);
+    sleep_ms(500);
     CHECK(!connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&address, size));
-    pthread_join(server, NULL);
+    wait(NULL);
 }
 
 int main(int argc, char **argv) {
@@ -85,7 +82,7 @@ int main(int argc, char **argv) {
     ready();
     long start = now_ns();
     MODE("kinds") kinds();
-    MODE("connects") connects();
+    MODE("wakers") wakers();
     MODE("ping_pong") {
         cpu_set_t cpus = {0};
         CPU_SET(0, &cpus);
