@@ -42,7 +42,7 @@ fn main() {
         build("cc", &format!("{name}.c"), name, flags);
     }
     build("cc", "shapes.c", "shapes_without_stubs", "-fopenmp;-fno-plt");
-    build("cc", "shapes.c", "shapes_static", "-fopenmp;-static;-Wl,--no-warnings");
+    build("cc", "shapes.c", "shapes_static", "-fopenmp;-static");
     build("cc", "pthreads.c", "pthreads_static", "-static;-DNO_OLD_VERSIONS");
     for version in ["2.28", "2.39"] {
         let root = format!("{tools}/glibc-{version}/x86_64-conda-linux-gnu/sysroot");

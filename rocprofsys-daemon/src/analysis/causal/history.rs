@@ -6,6 +6,7 @@ use rocprofsys_common::event::{Header, kind};
 use rocprofsys_common::task::state;
 use rustc_hash::FxHashMap;
 
+use super::retries::Retries;
 use crate::analysis::index::Index;
 use crate::analysis::markers::{Marked, Markers};
 use crate::analysis::pairing::Pairing;
@@ -38,6 +39,7 @@ pub enum Awaited {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sleep {
+    /// When it began, or the first of the timeouts that led up to it.
     pub since: u64,
     /// The futex, or 0.
     pub address: u64,
@@ -108,6 +110,7 @@ struct Reader<'a> {
     primitives: FxHashMap<(u32, u64, u64), Primitive>,
     /// By process and lock. Some locks have several futexes, and the first one seen stands for all.
     first_futexes: FxHashMap<(u32, u64), u64>,
+    retries: Retries,
     /// By place.
     lost_turns: FxHashMap<u64, bool>,
     /// By thread: the steps of its latest timeouts in a row at the GIL.
@@ -122,6 +125,7 @@ impl History {
             steps: Vec::new(),
             primitives: FxHashMap::default(),
             first_futexes: FxHashMap::default(),
+            retries: Retries::default(),
             lost_turns: FxHashMap::default(),
             timeouts: FxHashMap::default(),
             by_handle: FxHashMap::default(),
@@ -247,6 +251,7 @@ impl Reader<'_> {
             self.add(tid, time, Happening::Runs { queued_ns: wait.duration, awaited: lock });
         } else {
             let sleep = Sleep { since: blocked, address, waker, bond, awaited };
+            let sleep = self.retries.extend(tid, sleep, time);
             let first = self.steps.len();
             self.add(tid, blocked, Happening::Blocks(sleep));
             self.add(tid, woken, Happening::Wakes(sleep));

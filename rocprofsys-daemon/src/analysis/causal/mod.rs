@@ -10,6 +10,7 @@ mod habits;
 mod history;
 mod ledger;
 mod replay;
+mod retries;
 mod script;
 mod shares;
 mod spin_locks;

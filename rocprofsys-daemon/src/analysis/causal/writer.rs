@@ -261,7 +261,7 @@ impl Writer<'_> {
             None => self.script.waits[thread] = true,
         }
         self.fall_asleep(thread, time, Edge::Blocks(sleep.address));
-        self.push(Operation::Block { thread, time });
+        self.push(Operation::Block { thread, time: sleep.since });
     }
 
     fn unblock(&mut self, thread: usize, time: u64, sleep: Sleep) {
