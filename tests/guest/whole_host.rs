@@ -1,4 +1,4 @@
-//! Targets that reach processes which the test did not start.
+//! Targets and settings that reach processes which the test did not start.
 
 use rocprofsys_tests::{Daemon, Json, Workload, as_user, eventually, json_of, shell, workload};
 
@@ -51,4 +51,17 @@ fn the_monitor_watches_the_whole_host_and_a_clock_step_changes_no_duration() {
         report["end_reason"] == "it was stopped"
             && report["duration_ns"].number() < 600_000_000_000
     );
+}
+
+#[test]
+fn after_thread_ids_wrap_the_probes_do_not_go_with_a_brief_thread() {
+    let daemon = Daemon::start();
+    shell("echo 20000 > /proc/sys/kernel/ns_last_pid");
+    let mut job = Workload::start("waits brief_thread");
+    shell("echo 10000 > /proc/sys/kernel/ns_last_pid");
+    job.step();
+    let report = daemon.trace(&mut job, "--domain mutex").1;
+    assert!(report["threads"].column("tid").iter().any(|tid| tid.number() < job.pid().into()));
+    assert!(report["gaps"].items().is_empty(), "{}", report["gaps"]);
+    assert_eq!(report["locks"].with("name", "guard")["acquisitions"], 50);
 }

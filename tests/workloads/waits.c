@@ -77,12 +77,20 @@ static void wakers(void) {
     wait(NULL);
 }
 
+static void *await_a_line(void *unused) { return await_line(), unused; }
+
 int main(int argc, char **argv) {
     sem_init(&tokens, 0, 0), sem_init(&turns[0], 0, 0), sem_init(&turns[1], 0, 0);
     ready();
     long start = now_ns();
     MODE("kinds") kinds();
     MODE("wakers") wakers();
+    MODE("brief_thread") {
+        pthread_t brief = spawn(await_a_line, NULL);
+        SAY("{}");
+        pthread_join(brief, NULL);
+        REPEAT(50) pthread_mutex_lock(&guard), pthread_mutex_unlock(&guard);
+    }
     MODE("ping_pong") {
         cpu_set_t cpus = {0};
         CPU_SET(0, &cpus);

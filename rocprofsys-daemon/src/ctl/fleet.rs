@@ -1,5 +1,6 @@
 //! Asking many hosts at once. One that is dead or slow is listed apart and fails nothing else.
 
+use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -93,13 +94,11 @@ impl Fleet {
         let mut client = channel.map(client).map_err(|error| anyhow!("{}", cause(&error)))?;
         // A host refuses a certificate after our half of the handshake, and only a request that is
         // already under way hears why. The channel reconnects for each try.
-        for _ in 0..TRIES_FOR_A_REASON {
-            match client.get_status(Empty {}).await {
-                Err(status) if cause(&status) == "connection closed" => {}
-                Err(status) if std::error::Error::source(&status).is_some() => {
-                    return Err(explain(status));
-                }
-                _ => break,
+        for tries in 1.. {
+            let status = client.get_status(Empty {}).await.err();
+            let Some(failure) = status.filter(|status| status.source().is_some()) else { break };
+            if cause(&failure).starts_with("it refused") || tries == TRIES_FOR_A_REASON {
+                return Err(explain(failure));
             }
         }
         Ok(client)

@@ -242,7 +242,11 @@ impl Probes {
         };
         let mut bytes = Vec::with_capacity(64 << 10);
         file.read_to_end(&mut bytes).context("cannot list the threads")?;
-        Ok(bytes.chunks_exact(size_of::<Task>()).flat_map(Task::read_from_bytes).collect())
+        let mut tasks =
+            Vec::from_iter(bytes.chunks_exact(size_of::<Task>()).flat_map(Task::read_from_bytes));
+        // Thread ids wrap, and a process's first thread here is the one that will hold its probes.
+        tasks.sort_by_cached_key(|task| task.started);
+        Ok(tasks)
     }
 
     pub fn losses(&self) -> Result<Box<Losses>> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use rustix::io::Errno;
 
 use super::elf::{Exits, Mapped};
 use super::files::{self, Identity, Located};
@@ -53,8 +54,9 @@ impl Space {
                 (None, Some(failed)) => space.unreadable.push(failed.clone()),
                 (None, None) => match Module::open(process, library, map, name) {
                     Ok(module) => space.modules.push(module),
-                    // The mapping changed while it was being read; the next read will have it.
-                    Err(error) if error.downcast_ref() == Some(&rustix::io::Errno::NOENT) => {}
+                    // The mapping changed or the thread exited meanwhile; the next read will tell.
+                    Err(error)
+                        if matches!(error.downcast_ref(), Some(&(Errno::NOENT | Errno::SRCH))) => {}
                     Err(error) if error.is::<Silent>() => return Err(error),
                     Err(error) => space.unreadable.push((name.into(), format!("{error:#}"))),
                 },
