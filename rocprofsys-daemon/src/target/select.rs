@@ -57,7 +57,7 @@ impl Selector {
 
     pub fn roots(&self, census: &Census) -> Vec<u32> {
         let sluid = if let Kind::Job(job) = &self.kind { census.sluid_of(job) } else { None };
-        let is_readable = |entry: &&Entry| match &self.kind {
+        let is_named = |entry: &&Entry| match &self.kind {
             Kind::Pid(pid) => entry.pid == *pid,
             _ if !self.client.may_read(entry.owner) => false,
             Kind::Uid(uid) => entry.owner == *uid,
@@ -65,7 +65,7 @@ impl Selector {
             Kind::Cgroup(path) => is_below(entry.pid, path),
             Kind::Job(job) => !entry.is_slurmstepd && is_in_job(entry.pid, job, sluid.as_deref()),
         };
-        let named = census.entries().filter(is_readable).map(|entry| entry.pid);
+        let named = census.entries().filter(is_named).map(|entry| entry.pid);
         named.filter(|&pid| is_below(pid, &self.cgroup_root)).collect()
     }
 

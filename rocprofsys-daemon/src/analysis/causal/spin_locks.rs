@@ -4,6 +4,7 @@
 use rustc_hash::FxHashMap;
 
 use super::script::{Activity, Script};
+use super::shares::Hits;
 
 /// Sampling noise can put one lock's load this high. Any more means that there are several.
 const MOST_LOAD_OF_ONE: f64 = 1.1;
@@ -14,17 +15,11 @@ const LEAST_WAITING: f64 = 0.02;
 #[derive(Clone, Copy)]
 pub struct SpinQueue {
     /// The share of the thread's running time that it waits.
-    pub waiting: f64,
+    waiting: f64,
     /// The share of the time that a lock is held, on average.
-    pub load: f64,
+    load: f64,
     /// The candidate's share of that.
     share: f64,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Holds {
-    ns: f64,
-    in_candidate_ns: f64,
 }
 
 impl SpinQueue {
@@ -32,24 +27,22 @@ impl SpinQueue {
     pub fn of_threads(script: &Script, in_candidate: &[bool]) -> Vec<Option<Self>> {
         let sample_ns = script.sample_ns();
         let mut waiting_ns = vec![0.0; script.waits.len()];
-        let mut holds = FxHashMap::<u32, Holds>::default();
+        let mut holds = FxHashMap::<u32, Hits>::default();
         for (sample, &inside) in script.samples.iter().zip(in_candidate) {
             if sample.activity == Activity::AwaitingSpinLock {
                 waiting_ns[sample.thread] += sample_ns;
             } else if sample.activity == Activity::HoldingSpinLock {
-                let holds = holds.entry(script.processes[sample.thread]).or_default();
-                holds.ns += sample_ns;
-                holds.in_candidate_ns += if inside { sample_ns } else { 0.0 };
+                *holds.entry(script.processes[sample.thread]).or_default() += Hits::one(inside);
             }
         }
         let of_thread = |thread: usize| {
             let waiting = waiting_ns[thread] / script.running_ns[thread].max(1.0);
             let holds = holds.get(&script.processes[thread]).copied().unwrap_or_default();
-            let load = holds.ns / script.elapsed_ns.max(1) as f64;
+            let load = holds.all * sample_ns / script.elapsed_ns.max(1) as f64;
             (waiting >= LEAST_WAITING).then(|| Self {
                 waiting: waiting.min(1.0),
                 load: (load / (load / MOST_LOAD_OF_ONE).ceil().max(1.0)).min(1.0),
-                share: holds.in_candidate_ns / holds.ns.max(1.0),
+                share: holds.share(),
             })
         };
         (0..script.waits.len()).map(of_thread).collect()
