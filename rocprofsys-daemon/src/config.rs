@@ -171,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_is_readable() {
+    fn a_mistake_is_named() {
         for (text, expected) in [
             ("sockett = \"x\"", "sockett"),
             ("[limits]\nrecordng = \"1 GiB\"", "recordng"),
